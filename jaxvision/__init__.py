@@ -1,0 +1,51 @@
+"""Image classifiers in JAX and Flax, proven equal to PyTorch.
+
+Each public name is imported on first use, so importing the package is instant and changes no global setting.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxvision.classifier import Classifier as Classifier
+    from jaxvision.data.preprocess import Preprocess as Preprocess
+    from jaxvision.data.sources import open_dataset as open_dataset
+    from jaxvision.errors import InputError as InputError
+    from jaxvision.models import create_model as create_model
+    from jaxvision.parity.compare import compare as compare
+    from jaxvision.porting import from_torch as from_torch
+    from jaxvision.porting import load as load
+    from jaxvision.porting import to_torch as to_torch
+    from jaxvision.training.config import TrainConfig as TrainConfig
+    from jaxvision.training.evaluation import evaluate as evaluate
+    from jaxvision.training.run import train as train
+    from jaxvision.training.state import TrainState as TrainState
+    from jaxvision.training.step import make_train_step as make_train_step
+
+_HOMES = {
+    "Classifier": "classifier",
+    "InputError": "errors",
+    "Preprocess": "data.preprocess",
+    "TrainConfig": "training.config",
+    "TrainState": "training.state",
+    "compare": "parity.compare",
+    "create_model": "models",
+    "evaluate": "training.evaluation",
+    "from_torch": "porting",
+    "load": "porting",
+    "make_train_step": "training.step",
+    "open_dataset": "data.sources",
+    "to_torch": "porting",
+    "train": "training.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxvision' has no attribute {name!r}")
+    return getattr(import_module(f"jaxvision.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

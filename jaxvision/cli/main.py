@@ -1,0 +1,65 @@
+"""The `jaxvision` command: picks a subcommand, sets up the process and words its failures."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import tyro
+
+from jaxvision.cli.process import set_up_process
+from jaxvision.errors import InputError
+from jaxvision.reports.text import printable
+
+# Each is a module of this package with a dataclass `Flags` and a function `run(flags)`, which may return an
+# exit status. A module imports JAX inside `run`, so that `--help` is instant.
+COMMANDS = {
+    "train": "train a classifier; with no flags, LeNet-5 on the bundled digits",
+    "evaluate": "score a model on a data set",
+    "predict": "classify image files",
+    "convert": "move weights between PyTorch and JAX",
+    "parity": "compare a model with its PyTorch twin, stage by stage",
+    "summary": "list a model's stages, parameters, memory and FLOPs",
+    "models": "list the models",
+    "inspect": "count, measure and check a data set",
+    "explain": "draw a heat map of what a model looked at",
+    "export": "write a serving artefact that runs without jaxvision",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs one command and exits: 0 on success, 1 on a failed check, 2 on a user's mistake."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="jaxvision",
+        description="Image classifiers in JAX and Flax, proven equal to PyTorch.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="COMMAND --help lists its flags")
+    name = parser.parse_args(argv[:1] or ["--help"]).command
+    command = import_module(f"jaxvision.cli.{name}")
+    flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
+    try:
+        set_up_process()
+        status = command.run(flags)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has what it wanted. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except KeyboardInterrupt:
+        status = 130
+    except (InputError, OSError) as error:
+        print(f"jaxvision {name}: {printable(_explain(error), keep_lines=True)}", file=sys.stderr)
+        logging.getLogger("jaxvision").debug("The traceback:", exc_info=True)
+        status = 2
+    sys.exit(status or 0)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+    return str(error)

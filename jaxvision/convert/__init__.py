@@ -1,0 +1,1 @@
+"""Key tables, checkpoint readers and writers: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""Data sources, decoding and batching; preprocessing and augmentation as pure JAX functions."""

@@ -1,0 +1,25 @@
+"""The error for a user's mistake, and the wording that its messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+
+class InputError(ValueError):
+    """A mistake that the user can put right. The message names the file, the cause and the remedy."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    known = list(known)
+    hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), known, n=1))
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Refuses `purpose` if `module`, which the optional `extra` installs, is missing."""
+    if find_spec(module) is None:
+        raise InputError(
+            f"{purpose} needs {module}, which is not installed. "
+            f"In the jaxvision checkout, run: pip install '.[{extra}]'"
+        )

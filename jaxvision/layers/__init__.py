@@ -1,0 +1,28 @@
+"""Layers with PyTorch's semantics, and the only code that knows about back ends.
+
+A layer computes in its input's dtype and keeps its weights in at least float32. With `fast=True` it picks a
+lowering by shape, dtype and back end; with `fast=False` it is the plain `lax` operation.
+"""
+
+from jaxvision.layers.attention import SelfAttention
+from jaxvision.layers.conv import Conv, ConvNorm
+from jaxvision.layers.dense import Dense
+from jaxvision.layers.dropout import drop_path, dropout
+from jaxvision.layers.norm import BatchNorm, LayerNorm, local_response_norm
+from jaxvision.layers.pool import adaptive_avg_pool, avg_pool, flatten, max_pool
+
+__all__ = [
+    "BatchNorm",
+    "Conv",
+    "ConvNorm",
+    "Dense",
+    "LayerNorm",
+    "SelfAttention",
+    "adaptive_avg_pool",
+    "avg_pool",
+    "drop_path",
+    "dropout",
+    "flatten",
+    "local_response_norm",
+    "max_pool",
+]

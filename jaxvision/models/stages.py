@@ -1,0 +1,50 @@
+"""Reading a model's named stages, and running it on from one of them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxvision.models.network import Images, Network
+
+Variables = Mapping[str, Any]
+
+
+def record_stages(model: Network, variables: Variables, images: Images, **call: Any) -> OrderedDict[str, Array]:
+    """Every stage's output in order, ending with the logits as "head". `call` goes to `model.apply`."""
+    _, state = model.apply(variables, images, mutable=["intermediates", "batch_stats"], **call)
+    return OrderedDict(state["intermediates"]["stages"])
+
+
+def blank_images(model: Network, batch: int = 1) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the model's input."""
+    return jax.ShapeDtypeStruct((batch, model.image_size, model.image_size, model.in_channels), jnp.float32)
+
+
+def variable_shapes(model: Network) -> Variables:
+    """The model's variables as shapes and dtypes. Nothing is allocated."""
+    return jax.eval_shape(lambda images: model.init(jax.random.key(0), images), blank_images(model))
+
+
+def stage_shapes(model: Network) -> OrderedDict[str, jax.ShapeDtypeStruct]:
+    """Every stage's output for a batch of one, in order. Nothing is allocated."""
+    return jax.eval_shape(lambda *a: record_stages(model, *a), variable_shapes(model), blank_images(model))
+
+
+def replace_stage(name: str, change: Callable[[Array], Array]) -> AbstractContextManager[None]:
+    """While tracing inside this context, a model passes the output of stage `name` through `change`.
+
+    If `change` ignores its argument, the compiler drops every earlier stage.
+    """
+
+    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if context.method_name == "stage" and args[0] == name:
+            return method(name, change(args[1]))
+        return method(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)

@@ -1,0 +1,1 @@
+"""Comparing a PyTorch module with a Flax one."""

@@ -1,0 +1,1 @@
+"""Tables, plots and progress, drawn from plain values."""

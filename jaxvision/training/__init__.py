@@ -1,0 +1,1 @@
+"""Configuration and recipes, optimisers, the step, the loop and checkpoints."""

@@ -1,0 +1,52 @@
+"""Everything that a training step reads and writes, as one pytree."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+
+class TrainState(struct.PyTreeNode):
+    """A step donates its state, so only the state that it returns stays readable."""
+
+    step: Int[Array, ""]
+    params: PyTree  # what the optimiser updates
+    frozen: PyTree  # the other parameters: they get no gradient and no optimiser state
+    collections: PyTree  # the other variable collections, such as "batch_stats"
+    opt_state: optax.OptState
+    key: PRNGKeyArray  # never advanced: each step folds its own number into it
+
+    @classmethod
+    def create(
+        cls,
+        variables: Mapping[str, Any],
+        optimizer: optax.GradientTransformation,
+        key: PRNGKeyArray,
+        *,
+        frozen: tuple[str, ...] = (),
+    ) -> Self:
+        """Copies `variables` and `key`, so that yours survive donation. `frozen` names top-level parameters."""
+
+        def build(variables: Mapping[str, Any], key: PRNGKeyArray) -> Self:
+            variables, key = jax.tree.map(jnp.copy, (variables, key))
+            params = {name: value for name, value in variables["params"].items() if name not in frozen}
+            return cls(
+                step=jnp.zeros((), jnp.int32),
+                params=params,
+                frozen={name: variables["params"][name] for name in frozen},
+                collections={name: value for name, value in variables.items() if name != "params"},
+                opt_state=optimizer.init(params),
+                key=key,
+            )
+
+        # One program instead of one per shape. Under an outer `jit`, nothing is really copied.
+        return jax.jit(build)(variables, key)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What `model.apply` takes."""
+        return {"params": {**self.frozen, **self.params}, **self.collections}
