@@ -1,0 +1,186 @@
+"""A model together with its weights, its preprocessing and its class names."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, TypedDict
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxvision.convert.saved import eval_mode, make_config, write_model
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+from jaxvision.files import PathLike, refuse_existing
+from jaxvision.layers import backend
+from jaxvision.models.network import Network
+from jaxvision.models.stages import Variables
+
+
+class Guess(TypedDict):
+    index: int
+    label: str
+    probability: float
+
+
+class Prediction(TypedDict):
+    path: str
+    top: list[Guess]
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """Ready to use, in evaluation mode and true float32 whatever dtype trained it.
+
+    >>> classifier = jv.load("timm/resnet18.a1_in1k")
+    >>> classifier.predict(["cat.jpg"])[0]["top"][0]["label"]
+    >>> logits = classifier(images)  # preprocessed floats, [batch, height, width, channels]
+
+    `model` may be any Linen module that maps images to logits. Change a field with `dataclasses.replace`.
+    """
+
+    model: Any
+    variables: Variables = field(repr=False)
+    preprocess: Preprocess | None = None
+    class_names: Sequence[str] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        names, model, preprocess = self.class_names, self.model, self.preprocess
+        if names is not None:
+            if isinstance(names, str | set | dict) or not all(isinstance(name, str) for name in names):
+                raise InputError("class_names must be a list of strings, in the order of the model's outputs.")
+            object.__setattr__(self, "class_names", [str(name) for name in names])
+        if not isinstance(preprocess, Preprocess | None):
+            raise InputError(f"preprocess must be a jaxvision.Preprocess, not {type(preprocess).__name__}.")
+        if not isinstance(model, Network):
+            return
+        self._check_class_count(model.num_classes)
+        if preprocess and (preprocess.size, len(preprocess.mean)) != (model.image_size, model.in_channels):
+            raise InputError(
+                f"The preprocessing gives {preprocess.size}-pixel images of {len(preprocess.mean)} channels, but the "
+                f"model has image_size={model.image_size} and in_channels={model.in_channels}. Make them agree."
+            )
+
+    def __call__(self, images: Float[ArrayLike, "batch h w c"]) -> Float[Array, "batch classes"]:
+        """The logits of preprocessed images."""
+        return self._apply("__call__", images)
+
+    def features(self, images: Float[ArrayLike, "batch h w c"]) -> Float[Array, "batch features"]:
+        """What the head sees."""
+        if not callable(getattr(self.model, "features", None)):
+            raise InputError(f"{type(self.model).__name__} has no method `features`. Add one to read its features.")
+        return self._apply("features", images)
+
+    def require_preprocess(self) -> Preprocess:
+        """The preprocessing. If the weights came without it, asks for it: a guess would cost accuracy unseen."""
+        if self.preprocess is None:
+            raise InputError(
+                "These weights do not say how their images were preprocessed. Pass --preprocess imagenet, or "
+                "--mean and --std (with --resize if images were centre-cropped). In Python: load(..., preprocess=)."
+            )
+        return self.preprocess
+
+    def predict(self, paths: PathLike | Iterable[PathLike], top_k: int = 5) -> list[Prediction]:
+        """The likeliest classes for each image file, and for each image in a folder.
+
+        Each entry is `{"path", "top": [{"index", "label", "probability"}]}`. A nameless class is labelled by its index.
+        """
+        return list(self.predictions(paths, top_k))
+
+    def predictions(self, paths: PathLike | Iterable[PathLike], top_k: int = 5) -> Iterator[Prediction]:
+        """`predict`, one image at a time. The next batch is decoded while the model works on this one."""
+        from jaxvision.data.decode import find_images, load_images
+
+        preprocess = self.require_preprocess()
+        if top_k < 1:
+            raise InputError(f"--top-k must be at least 1, not {top_k}.")
+        files = find_images([paths] if isinstance(paths, str | os.PathLike) else list(paths))
+        size = _batch_size(len(files), preprocess.size)
+        forward = self._compiled("__call__", preprocess)
+        with ThreadPoolExecutor(1) as decoder:
+            upcoming = decoder.submit(load_images, files[:size], preprocess)
+            for start in range(0, len(files), size):
+                images = upcoming.result()
+                if following := files[start + size : start + 2 * size]:
+                    upcoming = decoder.submit(load_images, following, preprocess)
+                logits = forward(self._placed, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3))
+                for file, row in zip(files[start : start + size], np.asarray(logits, np.float64), strict=False):
+                    yield {"path": str(file), "top": self._likeliest(row, top_k)}
+
+    def save(self, folder: PathLike, overwrite: bool = False) -> None:
+        """Writes `model.safetensors` and `config.json`. With `overwrite`, the folder's other files stay as they are."""
+        folder = Path(folder).expanduser()
+        if folder.is_file():
+            raise InputError(f"{folder} already exists as a file, and a saved model is a folder. Choose another name.")
+        if not overwrite:
+            refuse_existing(folder)
+        write_model(folder, make_config(self.model, self.preprocess, self.class_names), self.variables)
+
+    def _apply(self, method: str, images: Any) -> Array:
+        images = images if isinstance(images, jax.Array) else np.asarray(images)
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise InputError(
+                f"Images must be preprocessed floats, not {images.dtype}. Pass them through classifier.preprocess."
+            )
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((images, self.variables))):
+            return _forward(self.model, method, None)(self.variables, images)  # the caller's program compiles it
+        return self._compiled(method, None)(self._placed, images)
+
+    @cached_property
+    def _placed(self) -> Variables:
+        """NumPy weights would otherwise travel to the device on every call."""
+        return jax.device_put(self.variables)
+
+    @cached_property
+    def _compiled(self) -> Callable[[str, Preprocess | None], Any]:
+        """Equal models of ours share their programs. A user's module may not be hashable, so it keeps its own."""
+        ours = isinstance(self.model, Network)
+        return partial(_shared_program, self.model) if ours else cache(partial(_program, self.model))
+
+    def _check_class_count(self, count: int) -> None:
+        if self.class_names is not None and len(self.class_names) != count:
+            raise InputError(
+                f"There are {len(self.class_names)} class names for a head of {count} classes. Give one name for "
+                "each class, or ask for a new head with --num-classes (in Python, num_classes=)."
+            )
+
+    def _likeliest(self, logits: Float[np.ndarray, " classes"], count: int) -> list[Guess]:
+        self._check_class_count(len(logits))
+        if not np.isfinite(logits).all():
+            raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+        weights = np.exp(logits - logits.max())
+        probabilities = weights / weights.sum()
+        names: Sequence[Any] = self.class_names or range(len(logits))
+        best = np.argsort(-logits, kind="stable")[:count].tolist()
+        return [{"index": i, "label": str(names[i]), "probability": float(probabilities[i])} for i in best]
+
+
+def _forward(model: nn.Module, method: str, preprocess: Preprocess | None) -> Callable[[Variables, Any], Array]:
+    if getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
+        model = model.clone(dtype=jnp.float32)
+
+    def forward(variables: Variables, images: Any) -> Array:
+        images = preprocess(images) if preprocess else images.astype(backend.wide(images.dtype))
+        with jax.default_matmul_precision("highest"):  # our layers ask for it themselves, a user's may not
+            return model.apply(variables, images, method=method, **eval_mode(model, method))  # type: ignore[return-value]
+
+    return forward
+
+
+def _program(model: nn.Module, method: str, preprocess: Preprocess | None) -> Any:
+    return backend.jit(_forward(model, method, preprocess))
+
+
+_shared_program = lru_cache(maxsize=32)(_program)
+
+
+def _batch_size(count: int, side: int) -> int:
+    """A power of two, so that few shapes are ever compiled. A CPU is fastest on a batch that fits its cache."""
+    pixels = (8 if backend.platform() == "cpu" else 64) * 224**2
+    return min(1 << max(count - 1, 0).bit_length(), 1 << max(pixels // side**2, 1).bit_length() - 1)

@@ -1,0 +1,35 @@
+"""`jaxvision convert`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from jaxvision.cli.weights import WeightsFlags
+from jaxvision.reports.text import printable
+
+
+@dataclass(kw_only=True)
+class Flags(WeightsFlags):
+    """Moves weights between PyTorch and JAX. What the source does not show is asked for, never guessed."""
+
+    destination: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DEST")]
+    """A folder; for --to torch, a .pt or .safetensors file."""
+    to: Literal["jax", "torch", "timm"] = "jax"
+    """A saved model, a state dict for torch_ref and torchvision, or a folder for timm."""
+    overwrite: bool = False
+    """Replace the model files at DEST."""
+
+
+def run(flags: Flags) -> None:
+    from jaxvision.classifier import Classifier
+    from jaxvision.models import describe
+    from jaxvision.porting.exporting import check_destination, save_timm, save_torch
+
+    check_destination(flags.destination, flags.to, flags.overwrite)  # before any download
+    classifier = flags.load()
+    save = {"jax": Classifier.save, "torch": save_torch, "timm": save_timm}[flags.to]
+    save(classifier, flags.destination, flags.overwrite)
+    name, options = describe(classifier.model)
+    print(f"Wrote {name} with {options['num_classes']} classes to {printable(str(flags.destination))}")

@@ -1,0 +1,37 @@
+"""`jaxvision predict`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from jaxvision.cli.weights import WeightsFlags
+from jaxvision.errors import InputError
+from jaxvision.reports.text import printable
+
+
+@dataclass(kw_only=True)
+class Flags(WeightsFlags):
+    """Prints the likeliest classes of each image."""
+
+    paths: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="PATH...")]
+    """Image files, or folders to search for them."""
+    top_k: int = 5
+    """How many classes to list for each image."""
+    json: bool = False
+    """Print [{"path", "top": [{"index", "label", "probability"}]}]."""
+
+
+def run(flags: Flags) -> None:
+    if not flags.paths:
+        raise InputError("Name at least one image file or folder after the weights.")
+    predictions = flags.load().predictions(flags.paths, flags.top_k)
+    if flags.json:
+        print(json.dumps(list(predictions), indent=1))
+        return
+    for prediction in predictions:
+        print(printable(prediction["path"]))
+        for guess in prediction["top"]:
+            print(f"  {guess['probability']:6.1%}  {printable(guess['label'])}")

@@ -1,0 +1,87 @@
+"""Changing weights on load: another class count, image size or number of input channels."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float
+
+from jaxvision.convert.recognise import Weights
+from jaxvision.convert.tables import flax_shapes, layer_table
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+from jaxvision.models import Network, create_model, describe
+
+log = logging.getLogger(__name__)
+
+POSITIONS = ("params", "embed", "positions")
+
+
+def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
+    """`weights` for the model with `changes` made to its options."""
+    old = weights.model
+    if weights.headless and not new_head:
+        raise InputError("These weights have no head. Ask for a new one with --num-classes (in Python, num_classes=).")
+    name, options = describe(old)
+    new = create_model(name, **options | changes)
+    leaves = flatten_dict(weights.variables)
+    if new_head:
+        features = jnp.zeros((1, len(leaves["params", "head", "kernel"])))
+        head = new.make_head().init(jax.random.key(0), features)["params"]
+        leaves |= {("params", "head", leaf): value for leaf, value in head.items()}
+        log.warning("Made a new head for %d classes. It is untrained: fine-tune before you predict.", new.num_classes)
+    if new.in_channels != old.in_channels:
+        first = ("params", *next(iter(layer_table(new))).split("/"), "kernel")
+        leaves[first] = _for_channels(leaves[first], new.in_channels)
+        log.warning("Adapted the first convolution from %d input channels to %d.", old.in_channels, new.in_channels)
+    shapes = flax_shapes(new)
+    if new.image_size != old.image_size and POSITIONS in leaves and POSITIONS in shapes:
+        grids = [model.image_size // options["patch_size"] for model in (old, new)]
+        leaves[POSITIONS] = resample_positions(leaves[POSITIONS], *grids)
+        log.warning("Resampled the position embeddings from %d pixels to %d.", old.image_size, new.image_size)
+    if {path: leaf.shape for path, leaf in leaves.items()} != shapes:
+        fixed = [
+            key for key in options if options[key] != getattr(new, key) and key not in ("num_classes", "in_channels")
+        ]
+        raise InputError(
+            f"The weights have shapes for {', '.join(f'{key}={options[key]}' for key in fixed)}, and cannot be adapted "
+            f"to {', '.join(f'{key}={getattr(new, key)}' for key in fixed)}. Leave that as it is."
+        )
+    return Weights(new, unflatten_dict(leaves))
+
+
+def resample_positions(table: Float[Array, "1 tokens width"], old: int, new: int) -> Float[Array, "1 tokens2 width"]:
+    """Antialiased bicubic resampling of the grid, as timm does it. The class token keeps its position."""
+    grid = table[0, 1:].reshape(old, old, -1)
+    grid = jax.image.resize(grid, (new, new, grid.shape[-1]), "cubic", antialias=True)
+    return jnp.concatenate([table[:, :1], grid.reshape(1, new * new, -1)], axis=1)
+
+
+def _for_channels(kernel: Float[Array, "h w inputs outputs"], channels: int) -> Float[Array, "h w inputs2 outputs"]:
+    """Either way, a grey image gets the same response as that image repeated three times."""
+    if {kernel.shape[2], channels} != {1, 3}:
+        raise InputError(f"Weights for {kernel.shape[2]} input channels cannot take {channels}. Only 1 and 3 convert.")
+    return kernel.sum(2, keepdims=True) if channels == 1 else jnp.repeat(kernel / 3, 3, axis=2)
+
+
+def adapt_preprocess(preprocess: Preprocess, model: Network) -> Preprocess:
+    """The same share of the image and the same statistics, at the model's size and number of channels."""
+    if len(preprocess.mean) != model.in_channels:
+        mean, std = ((float(np.mean(values)),) * model.in_channels for values in (preprocess.mean, preprocess.std))
+        preprocess = replace(preprocess, mean=mean, std=std)
+    if preprocess.size == model.image_size:
+        return preprocess
+
+    def scaled(length: Any) -> Any:
+        if isinstance(length, tuple):
+            return tuple(map(scaled, length))
+        return length and length * model.image_size // preprocess.size
+
+    crop = preprocess.crop and min(scaled(preprocess.crop), model.image_size)
+    return replace(
+        preprocess, size=model.image_size, resize=scaled(preprocess.resize), crop=crop, pad=scaled(preprocess.pad)
+    )

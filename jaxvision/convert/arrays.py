@@ -1,0 +1,77 @@
+"""Copying weights, naming them in messages, and safetensors files."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxvision.errors import InputError
+
+State = dict[str, np.ndarray]
+
+
+def owned(array: np.ndarray) -> np.ndarray:
+    """A row-major copy that shares no memory with `array`."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return np.array(array, order="C")
+    # NumPy transposes a large matrix with a cache miss per element. Strips of columns stay in the cache.
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], 64):
+        copy[:, start : start + 64] = array[:, start : start + 64]
+    return copy
+
+
+def on_device(array: np.ndarray) -> jax.Array:
+    """A finished copy on the default device, with half precision widened to float32."""
+    wide = array.astype(np.float32) if is_float(array) and array.itemsize < 4 else array
+    return jax.device_put(wide, may_alias=False).block_until_ready()
+
+
+def is_float(array: np.ndarray) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, np.floating)  # NumPy's own test leaves out bfloat16
+
+
+def refuse_integers(state: State) -> None:
+    if integers := [key for key, value in state.items() if not is_float(value)]:
+        raise InputError(f"These weights are not floats: {some(integers)}. Save the model without quantisation.")
+
+
+def some(names: Iterable[Any], most: int = 6) -> str:
+    """The first few names, for a message."""
+    names = [str(name)[:200] for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """Opens the file for reading into NumPy. It is read, not mapped, so it never counts twice against memory."""
+    path.open("rb").close()  # for an OSError that names the file and the true cause, which safetensors' does not
+    try:
+        with safe_open(path, "numpy", backend="pread") as file:
+            yield file
+    except SafetensorError as error:
+        raise InputError(f"This is not a whole safetensors file ({error}). Download or copy it again.") from error
+
+
+def read_tensor(file: Any, key: str) -> np.ndarray:
+    """One tensor of an open safetensors file."""
+    dtype = file.get_slice(key).get_dtype()
+    if dtype not in ("F64", "F32", "F16", "BF16", "BOOL") and dtype[0] not in "IU":
+        raise InputError(f"{key} is of type {dtype}. Save the weights in float32, float16 or bfloat16.")
+    return file.get_tensor(key)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
+    """Saves arrays of any layout. safetensors itself writes raw memory, which scrambles a transposed view."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({key: np.asarray(value, order="C") for key, value in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Could not write {path.name} ({error}). Check the free space.") from error
+    path.chmod(mode)  # safetensors swaps in a temporary file that only its owner may read

@@ -1,0 +1,77 @@
+"""What a source says about its weights, and ImageNet's conventions."""
+
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Description:
+    """A bare checkpoint has an empty one."""
+
+    name: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    preprocess: Preprocess | None = None
+    class_names: list[str] | None = None
+    renames: dict[str, str] = field(default_factory=dict)  # keys that only this config explains
+
+
+def imagenet_names() -> list[str]:
+    """The 1,000 classes of ILSVRC-2012, each by its first WordNet name, in the order that every library uses."""
+    return files(__package__).joinpath("imagenet.txt").read_text("utf-8").splitlines()
+
+
+def imagenet_preprocess(size: int) -> Preprocess:
+    return Preprocess(size, IMAGENET_MEAN, IMAGENET_STD, resize=size * 256 // 224)
+
+
+def require(settings: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
+    """Refuses by name a setting that has none of its supported values. Absent or null, it has the first."""
+    for name, values in supported.items():
+        if settings.get(name) is not None and settings[name] not in values:
+            raise unsupported(name, settings[name], values)
+
+
+def unsupported(name: str, value: Any, values: Any = ()) -> InputError:
+    only = ", ".join(repr(value) for value in values if value is not None)
+    return InputError(
+        f"Its config asks for {name}={value!r:.80}, which jaxvision does not implement"
+        f"{f' (only {only})' if only else ''}. Choose other weights."
+    )
+
+
+def square(name: str, size: Any) -> int:
+    """A side in pixels, from a number or a pair of equal ones."""
+    side = size[0] if isinstance(size, list | tuple) and len(size) == 2 and size[0] == size[1] else size
+    if type(side) is not int or not 0 < side < 1 << 16:
+        raise unsupported(name, size, ["a square of whole pixels"])
+    return side
+
+
+def share(name: str, value: Any) -> float:
+    """The part of an image that a centre crop keeps."""
+    if not isinstance(value, int | float) or not 0.1 <= value <= 1:
+        raise unsupported(name, value, ["0.1 to 1"])
+    return value
+
+
+def per_channel(name: str, values: Any, channels: int) -> tuple[float, ...]:
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    if len(values) not in (1, channels) or not all(isinstance(x, int | float) and abs(x) < 1e6 for x in values):
+        raise InputError(f"The config's {name} is {values!r:.80}, but must be {channels} numbers. Repair it.")
+    return tuple(map(float, values)) * (channels // len(values))
+
+
+def names_by_index(name: str, labels: Any) -> list[str]:
+    """Class names from a list, or from an object whose keys are the indices in any order."""
+    if isinstance(labels, dict):
+        labels = {str(index): label for index, label in labels.items()}
+        labels = [labels.get(str(index)) for index in range(len(labels))]
+    if not isinstance(labels, list | tuple) or not all(isinstance(label, str | int) for label in labels):
+        raise InputError(f"The config's {name} must name every class from 0 on. Repair it.")
+    return [str(label) for label in labels]

@@ -1,0 +1,159 @@
+"""From a state dict to a model and its variables. What the weights do not show is asked for, never guessed."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxvision.convert.arrays import State, on_device, refuse_integers
+from jaxvision.convert.attention import CONVENTIONS, looks_like_vit, match_own_vit, standardise
+from jaxvision.convert.chains import match_chain
+from jaxvision.convert.checkpoints import drop_bookkeeping
+from jaxvision.convert.layouts import BLOCK, Layout, from_layout
+from jaxvision.convert.matching import USE_MODULE, Match, shape_of
+from jaxvision.convert.tables import check_shapes, layer_table, to_variables, torch_shapes
+from jaxvision.errors import InputError
+from jaxvision.models import MODELS, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
+from jaxvision.models.network import RUN_OPTIONS
+
+log = logging.getLogger(__name__)
+
+INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
+# By width and depth, as torchvision, timm and transformers all have them. ViT-H breaks the rule of 64 per head.
+STANDARD_HEADS = {(192, 12): 3, (384, 12): 6, (768, 12): 12, (1024, 24): 16, (1280, 32): 16}
+UNSHOWN = {LeNet: ("activation", "pool", "padding"), AlexNet: ("variant", "lrn"), ViT: ("num_heads", "eps", "pool")}
+FLAGS = ("image_size", "num_heads", "eps", "pool", "activation", "attention_scaling")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model and its variables. A source without a head has one of zeros here, which must be replaced."""
+
+    model: Network
+    variables: dict[str, Any]
+    headless: bool = False
+
+
+def match(state: State, name: str | None, options: dict[str, Any], *, traced: bool = False) -> Match:
+    """Finds the family and renames the tensors. `traced` says that they are in the order of the forward pass."""
+    state = drop_bookkeeping(state)
+    refuse_integers(state)
+    layout, state = from_layout(state)
+    if layout is None and looks_like_vit(state):
+        layout, state = match_own_vit(state, traced)
+    if layout is None or layout.family not in (ViT, ResNet):
+        return match_chain(state, options, name and create_model(name), traced)
+    return _vit(state, layout) if layout.family is ViT else _resnet(state, layout)
+
+
+def describing(found: Match, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that say what the source is, without those that ask for a change to what its weights show."""
+    changes = {"num_classes", *RUN_OPTIONS, *(key for key in INTERFACE if key in found.revealed)}
+    return {key: value for key, value in options.items() if key not in changes}
+
+
+def settle(found: Match, name: str | None, options: dict[str, Any], *, notify: bool = True) -> Weights:
+    """Builds the model from what the weights show, the model's `name` and the `options` stated for it."""
+    conventions = {key: value for key, value in (found.implied | options).items() if key in CONVENTIONS}
+    if conventions and found.family is not ViT:
+        raise InputError(
+            f"{next(iter(conventions))} applies to a ViT, but these are a {found.family.__name__}'s weights."
+        )
+    preset = _preset(found, name, options)
+    settled = found.implied | found.revealed | options
+    head = layer_table(found.family())["head"]
+    state, headless = found.state, head + "weight" not in found.state
+    if headless or "num_classes" not in options:
+        settled["num_classes"] = 1 if headless else shape_of(state, head + "weight", 2)[0]
+    model = create_model(preset, **{key: value for key, value in settled.items() if key not in CONVENTIONS})
+    shapes = torch_shapes(model)
+    if headless:
+        state = state | {head + leaf: np.zeros(shapes[head + leaf], np.float32) for leaf in ("weight", "bias")}
+    check_shapes(state, shapes)
+    if notify and (assumed := [key for key in UNSHOWN.get(found.family, ()) if key not in options]):
+        values = ", ".join(f"{key}={getattr(model, key)}" for key in assumed)
+        log.warning("The weights do not show %s. These are the defaults of %s.", values, name or found.owner or preset)
+    if isinstance(model, ViT):
+        state = standardise(state, model, conventions)
+    return Weights(model, to_variables(model, state, on_device), headless)
+
+
+def _preset(found: Match, name: str | None, options: dict[str, Any]) -> str:
+    """The name whose defaults apply. Refuses if they would be a guess, or if the weights contradict the name."""
+    shown = {key: value for key, value in found.revealed.items() if key not in INTERFACE}
+    nearest = describe(found.family(**shown))[0]
+    named = create_model(name or nearest)
+    if type(named) is not found.family:
+        raise InputError(f"These are the weights of a {found.family.__name__}, not of {name}. Leave out --model.")
+    differing = {key: value for key, value in shown.items() if getattr(named, key) != value}
+    if name and (unstated := {key: value for key, value in differing.items() if key not in options}):
+        actual = ", ".join(f"{key}={value}" for key, value in unstated.items())
+        raise InputError(
+            f"The weights' shapes do not fit {name}: they have {actual}. Name another model, or set these."
+        )
+    standard = name or (found.owner and not differing)
+    wanted = found.asked + (() if standard else found.hidden)
+    stated = options.keys() | (found.implied.keys() | found.revealed.keys() if found.owner else set())
+    if missing := [key for key in wanted if key not in options and (key in found.asked or key not in stated)]:
+        flags = [f"--{key.replace('_', '-')}" if key in FLAGS else f"--option {key}=..." for key in missing]
+        by_name = "" if differing or set(missing) & set(found.asked) else f", or --model {nearest} for its defaults"
+        raise InputError(
+            f"These are the weights of a {found.family.__name__}, but they do not show its {', '.join(missing)}. "
+            f"Pass {' '.join(flags)}{by_name} (in Python, keyword arguments). Or: {USE_MODULE}"
+        )
+    return name or (nearest if standard else next(key for key, m in MODELS.items() if m == found.family()))
+
+
+def _vit(state: State, layout: Layout) -> Match:
+    width, in_channels, patch_size, _ = shape_of(state, "conv_proj.weight", 4)
+    depth = _count(state, BLOCK + "ln_1.weight")
+    mlp_width = shape_of(state, BLOCK.format(0) + "mlp.0.weight", 2)[0]
+    revealed: dict[str, Any] = {"in_channels": in_channels, "patch_size": patch_size, "width": width, "depth": depth}
+    revealed["mlp_width"] = None if mlp_width == 4 * width else mlp_width
+    implied, hidden = dict(layout.implied), ["num_heads"]
+    if "encoder.pos_embedding" in state:
+        tokens = shape_of(state, "encoder.pos_embedding", 3)[1]
+        if (grid := math.isqrt(tokens - 1)) ** 2 != tokens - 1:
+            raise InputError(
+                f"Its {tokens} positions are not one class token and a square grid, as jaxvision's ViT has."
+            )
+        revealed |= {"positions": "learned", "image_size": grid * patch_size}
+    else:  # either the table is fixed and was never saved, or the file is incomplete
+        hidden += ["positions", "image_size"]
+    if layout.owner and not layout.asked and mlp_width == 4 * width and (width, depth) in STANDARD_HEADS:
+        implied["num_heads"] = STANDARD_HEADS[width, depth]
+    if unused := [key for key in state if re.match(r"(vit\.)?(pooler\.dense\.|embeddings\.mask_token)", key)]:
+        log.warning("Skipped %s: classification does not use them.", ", ".join(unused))
+    state = _adopt_head({key: value for key, value in state.items() if key not in unused}, "heads.head.")
+    return Match(ViT, state, revealed, layout.owner or None, tuple(hidden), layout.asked, implied)
+
+
+def _resnet(state: State, layout: Layout) -> Match:
+    width, in_channels, _, _ = shape_of(state, "conv1.weight", 4)
+    depths = tuple(_count(state, f"layer{group}.{{}}.conv1.weight") for group in (1, 2, 3, 4))
+    revealed = {
+        "in_channels": in_channels,
+        "width": width,
+        "depths": depths,
+        "bottleneck": "layer1.0.conv3.weight" in state,
+    }
+    return Match(ResNet, _adopt_head(state, "fc."), revealed, layout.owner)
+
+
+def _count(state: State, pattern: str) -> int:
+    """How many numbered blocks there are. At least one, so that a missing block is named later."""
+    return next(n for n in range(1, len(state) + 2) if pattern.format(n) not in state)
+
+
+def _adopt_head(state: State, head: str) -> State:
+    """Fine-tuning often renames the head. If one dense layer lies outside the body, that is it."""
+    dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
+    outside = [key.removesuffix("weight") for key in dense if not key.startswith(BLOCK.partition("{")[0])]
+    if len(outside) != 1 or outside[0] == head or "pre_logits" in outside[0]:
+        return state
+    log.warning("Took %s as the head.", outside[0].rstrip("."))
+    names = {outside[0] + leaf: head + leaf for leaf in ("weight", "bias")}
+    return {names.get(key, key): value for key, value in state.items()}

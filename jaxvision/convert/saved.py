@@ -1,0 +1,88 @@
+"""jaxvision's own format: a folder with `model.safetensors` and `config.json`."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxvision.convert.arrays import on_device, open_safetensors, read_tensor, refuse_integers, write_safetensors
+from jaxvision.convert.documents import about, field
+from jaxvision.convert.tables import TABLES, check_shapes, flax_shapes
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+from jaxvision.files import atomic
+from jaxvision.models import create_model, describe
+from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.models.stages import Variables
+
+FORMAT_VERSION = 1
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+
+
+def make_config(model: nn.Module, preprocess: Preprocess | None, class_names: Sequence[str] | None) -> dict[str, Any]:
+    """All but the weights. A user's own module is only named, since its code cannot be saved."""
+    name, options = describe(model) if type(model) in TABLES else (None, {})
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": name,
+        **({"options": options} if name else {"module": type(model).__qualname__}),
+        "preprocess": preprocess and preprocess.to_json(),
+        "class_names": class_names and list(class_names),
+    }
+
+
+def dump_config(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2, default=int) + "\n"  # an option may be one of NumPy's integers
+
+
+def parse_config(config: dict[str, Any]) -> tuple[Any, Preprocess | None, list[str] | None]:
+    """The model (None for a user's own module), the preprocessing and the class names."""
+    if (version := field(config, "format_version", int)) != FORMAT_VERSION:
+        raise InputError(
+            f"It has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade jaxvision."
+        )
+    model = None
+    if "module" not in config:
+        options = field(config, "options", dict)
+        if misplaced := [name for name in RUN_OPTIONS if name in options]:
+            raise InputError(f"The config's option {misplaced[0]!r} says how to run a model. Pass it to load instead.")
+        model = create_model(field(config, "model", str), **options)
+    preprocess = field(config, "preprocess", dict, None)
+    return (
+        model,
+        None if preprocess is None else Preprocess.from_json(preprocess),
+        field(config, "class_names", list, None),
+    )
+
+
+def write_model(folder: Path, config: dict[str, Any], variables: Variables) -> None:
+    """Writes both files in full before either replaces an older one. Nothing else in the folder is touched."""
+    with atomic(folder / CONFIG) as config_draft, atomic(folder / WEIGHTS) as weights_draft:
+        config_draft.write_text(dump_config(config))
+        write_safetensors(weights_draft, flatten_dict(dict(variables), sep="/"))
+
+
+def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) -> dict[str, Any]:
+    """The saved variables, checked against those that `model` has."""
+    with about(path.name), open_safetensors(path) as file:
+        tensors = {key: read_tensor(file, key) for key in file.offset_keys()}
+        if type(model) in TABLES:
+            check_shapes(tensors, {"/".join(leaf): shape for leaf, shape in flax_shapes(model).items()})  # type: ignore[arg-type]
+            refuse_integers(tensors)
+        elif preprocess:
+            # A user's module says nothing of its input, so only the preprocessing can.
+            images = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, len(preprocess.mean)), jnp.float32)
+            shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, **eval_mode(model)), images)
+            check_shapes(tensors, {key: leaf.shape for key, leaf in flatten_dict(dict(shapes), sep="/").items()})
+    return unflatten_dict({key: on_device(tensors.pop(key)) for key in list(tensors)}, sep="/")
+
+
+def eval_mode(model: nn.Module, method: str = "__call__") -> dict[str, bool]:
+    """The keyword arguments that put a Linen module in evaluation mode."""
+    return {"train": False} if "train" in inspect.signature(getattr(model, method)).parameters else {}

@@ -1,0 +1,126 @@
+"""Back to PyTorch: a `torch_ref` module, a state-dict file, or a folder that timm loads."""
+
+import logging
+from collections import OrderedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert import layouts, timm_config
+from jaxvision.convert.arrays import State, write_safetensors
+from jaxvision.convert.checkpoints import SUFFIXES
+from jaxvision.convert.locate import torchvision_name
+from jaxvision.convert.saved import CONFIG, WEIGHTS, dump_config, make_config
+from jaxvision.convert.tables import to_state_dict
+from jaxvision.errors import InputError, require_extra
+from jaxvision.files import PathLike, atomic, refuse_existing
+from jaxvision.models import MODELS, ViT, describe
+from jaxvision.models.vit import sincos_positions
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+
+def to_torch(classifier: Classifier) -> "torch.nn.Module":
+    """A `torch_ref` module in evaluation mode, on the CPU, with copies of the classifier's weights."""
+    require_extra("torch", "torch", "to_torch")
+    import torch
+
+    import torch_ref
+
+    state = to_state_dict(classifier.model, classifier.variables)
+    name, options = describe(classifier.model)
+    with torch.device("meta"):  # no random weights are made only to be replaced
+        module = torch_ref.create_model(name, **options)
+    module.load_state_dict({key: torch.from_numpy(value) for key, value in state.items()}, assign=True)
+    return module.eval()
+
+
+def check_destination(destination: Path, to: str, overwrite: bool) -> list[Path]:
+    """The files that a conversion writes. Refuses to replace any unasked, and ever to replace a folder by a file."""
+    if to == "torch" or (to == "timm" and destination.suffix in SUFFIXES):
+        if destination.is_dir():
+            raise InputError(
+                f"{destination} already exists as a folder. Name a file, such as {destination / 'model.pt'}."
+            )
+        paths = taken = [destination, destination.with_name(f"{destination.name}.json")]
+    elif destination.is_file() or destination.suffix in SUFFIXES:
+        exists = "already exists as" if destination.exists() else "is the name of"
+        raise InputError(f"{destination} {exists} a file, but --to {to} writes a folder. Name one, or use --to torch.")
+    else:
+        paths, taken = [destination / WEIGHTS, destination / CONFIG], [destination]
+    for path in [] if overwrite else taken:
+        refuse_existing(path)
+    return paths
+
+
+def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) -> None:
+    """Writes a state dict with torchvision's keys, and beside it `FILE.json` with options, preprocessing and classes."""
+    paths = check_destination(Path(file), "torch", overwrite)
+    state = to_state_dict(classifier.model, classifier.variables)
+    _write(paths, state, _our_config(classifier), _our_config(classifier))
+    name, options = describe(classifier.model)
+    changed = {key: value for key, value in options.items() if value != getattr(MODELS[name], key)}
+    log.info("It loads into %s", _call("torch_ref.create_model", name, changed))
+    unseen = [key for key in changed if key in ("num_heads", "pool", "eps", "lrn", "variant")]
+    if torchvision_name(name) and unseen:
+        log.warning("torchvision's %s has another %s, so it would compute something else.", name, " and ".join(unseen))
+
+
+def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = False) -> None:
+    """Writes a folder for `timm.create_model("local-dir:...")`, or, given a file's name, a state dict with timm's keys."""
+    model, destination = classifier.model, Path(destination)
+    paths = check_destination(destination, "timm", overwrite)
+    architecture, arguments = timm_config.architecture_for(model)
+    state = to_state_dict(model, classifier.variables)
+    if isinstance(model, ViT) and model.positions == "sincos":
+        table = sincos_positions(model.image_size // model.patch_size, model.width)
+        state["encoder.pos_embedding"] = table[None].astype(np.float32)
+    state = layouts.to_timm(state, type(model))
+    if getattr(model, "pool", None) == "mean":
+        state = layouts.rename(state, {"norm.": "fc_norm."})
+    if paths[0] == destination:
+        _write(paths, state, _our_config(classifier), None)
+        log.info(
+            "It loads into %s", _call("timm.create_model", architecture, arguments | {"num_classes": model.num_classes})
+        )
+        return
+    _write(
+        paths, state, dump_config(timm_config.write_config(model, classifier.preprocess, classifier.class_names)), None
+    )
+    log.info("Load it with %s", _call("timm.create_model", f"local-dir:{destination}", {"pretrained": True}))
+    if not classifier.preprocess:
+        log.warning(
+            "Its preprocessing is unknown, so the config has none. Don't rely on the default that timm fills in."
+        )
+
+
+def _our_config(classifier: Classifier) -> str:
+    return dump_config(make_config(classifier.model, classifier.preprocess, classifier.class_names))
+
+
+def _write(paths: list[Path], state: State, config: str, note: str | None) -> None:
+    """`note` rides inside the file, unseen by PyTorch, so that `load` reads the file back with nothing to ask."""
+    as_pickle = paths[0].suffix != ".safetensors"
+    if as_pickle:
+        require_extra("torch", "torch", f"Writing {paths[0].name}, unlike a .safetensors file,")
+    with atomic(paths[1]) as config_draft, atomic(paths[0]) as draft:
+        config_draft.write_text(config)
+        if as_pickle:
+            import torch
+
+            tensors: Any = OrderedDict((key, torch.from_numpy(value)) for key, value in state.items())
+            if note:
+                tensors._metadata = {"jaxvision": {"config": note}}
+            with draft.open("wb") as file:  # so that a full disk is an OSError
+                torch.save(tensors, file)
+        else:
+            write_safetensors(draft, state, {"format": "pt"} | ({"jaxvision": note} if note else {}))
+
+
+def _call(function: str, name: str, arguments: dict[str, Any]) -> str:
+    return f"{function}({', '.join([repr(name), *(f'{key}={value!r}' for key, value in arguments.items())])})"

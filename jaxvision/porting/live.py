@@ -1,0 +1,234 @@
+"""Converting a live PyTorch module, and verifying the result against its own forward pass."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert import timm_config, transformers_config
+from jaxvision.convert.arrays import State, is_float, some
+from jaxvision.convert.attention import PACKINGS, SCALINGS
+from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
+from jaxvision.convert.description import Description
+from jaxvision.convert.matching import Match
+from jaxvision.convert.recognise import INTERFACE, Weights, describing, match, settle
+from jaxvision.convert.tables import check_shapes
+from jaxvision.errors import InputError
+from jaxvision.models import ViT
+from jaxvision.porting.tracing import Recorder, Trace, observed_options, pool_positions, refuse_foreign
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4  # max|ours - theirs| / max|theirs|
+LEAST_SPREAD = 10 * TOLERANCE  # between the outputs for different images; with less, agreement would prove nothing
+SEARCHED: dict[str, Any] = {
+    "pool": ("cls", "mean"),
+    "attention_scaling": SCALINGS,
+    "qkv_packing": PACKINGS,
+    "qkv_order": ["".join(order) for order in permutations("qkv")],
+}
+
+
+def convert_module(
+    module: torch.nn.Module, weights: State | None, name: str | None, options: dict[str, Any], example: Any
+) -> tuple[Weights, Description]:
+    """Converts `module`, or a copy of it that holds `weights`.
+
+    It is compared twice. Its own weights show that these very numbers arrived. Random ones show that the two are
+    the same function, which an all-zero head or a barely trained block would hide.
+    """
+    probe = _private_copy(module)
+    tensors = clean_keys(probe.state_dict(keep_vars=True))
+    if weights is not None:
+        _fill(tensors, weights)
+    own = _arrays(tensors)
+    images, trace, expected = _first_pass(probe, tensors, options, example)
+    refuse_foreign(trace)
+    used = [*trace.used] or [*own]  # TorchScript shows no calls
+    if unused := [key for key in own if key not in used and is_float(own[key])]:
+        log.warning("Skipped %s: the forward pass does not use them.", some(unused))
+
+    def matched(state: State) -> Match:
+        return match({key: state[key] for key in used}, name, pool_positions(trace) | options, traced=True)
+
+    found = matched(own)
+    declared = dict(getattr(probe, "options", {})) if type(probe).__module__.startswith("torch_ref.") else {}
+    declared = {key: value for key, value in declared.items() if key not in (*INTERFACE, *found.revealed)}
+    stated = declared or observed_options(trace, found.family)
+    stated |= describing(found, options) | {"image_size": images.shape[-1]}
+    finite = np.isfinite(expected).all()
+    if not finite:
+        raise InputError("Its output is not finite, so nothing can be verified. Check its weights for NaN.")
+
+    _randomise(tensors, gain=1 if found.family is ViT else 2**0.5)
+    random, wanted = matched(_arrays(tensors)), _run(probe, images)
+    if not np.ptp(wanted, axis=0).max() > LEAST_SPREAD * np.abs(wanted).max():
+        raise InputError("Its output hardly depends on its input, so nothing can be verified. Check its forward pass.")
+    least = math.inf
+    for candidate in _candidates(found, stated):
+        error = _error(settle(random, name, candidate, notify=False), images, wanted)
+        if error <= TOLERANCE:
+            result = settle(found, name, candidate, notify=False)
+            if (error := _error(result, images, expected)) <= TOLERANCE:
+                log.info("Verified against the module's own forward pass: relative error %.1e.", error)
+                return result, _carried(probe, result)
+        least = min(least, error)
+    raise InputError(
+        f"Its weights fit jaxvision's {found.family.__name__}, but its output differs by {least:.1e}, over the "
+        f"{TOLERANCE:.0e} allowed, so its forward pass does something else, such as another stride, padding, pooling "
+        "or scaling of the input. Check any options that you passed; jaxvision.compare finds where two models part."
+    )
+
+
+def _private_copy(module: Any) -> torch.nn.Module:
+    """In evaluation mode and float32 on the CPU, which has no TF32. The caller's module is never touched."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError("from_torch takes a torch.nn.Module. For a file, use load; for a state dict, save it first.")
+    wrappers = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
+    while isinstance(module, wrappers) or hasattr(module, "_orig_mod"):
+        module = module.module if isinstance(module, wrappers) else module._orig_mod
+    if any(tensor.is_meta or torch.nn.parameter.is_lazy(tensor) for tensor in module.parameters()):
+        raise InputError("It has no weights yet. Load them into it, or run it once if its layers are lazy.")
+    # Modules often keep activations for plots, and those cannot be copied while they are part of a graph.
+    kept = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
+    try:
+        probe = copy.deepcopy(module, {id(tensor): tensor.detach().cpu().clone() for tensor in kept})
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"It cannot be copied ({error}). Pass the network alone, without its trainer.") from error
+    return probe.cpu().float().eval()
+
+
+def _arrays(tensors: Mapping[str, Any]) -> State:
+    return {key: tensor.detach().numpy().copy() for key, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+
+
+def _fill(tensors: Mapping[str, torch.Tensor], weights: State) -> None:
+    """A strict `load_state_dict` that looks past the prefix under which a trainer kept the module."""
+    wanted = {key: tuple(value.shape) for key, value in drop_bookkeeping(_arrays(tensors)).items()}
+    weights, longest = drop_bookkeeping(weights), max(wanted, key=len, default="")
+    prefix = min((key.removesuffix(longest) for key in weights if key.endswith(longest)), key=len, default="")
+    weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+    check_shapes(weights, wanted)
+    for key, value in weights.items():
+        tensors[key].data.copy_(torch.from_numpy(value.astype(np.float32)))
+
+
+def _randomise(tensors: Mapping[str, torch.Tensor], gain: float) -> None:
+    """Weights under which every layer matters and no activation dies out."""
+    generator = torch.Generator().manual_seed(0)
+    for key, tensor in tensors.items():
+        if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
+            continue
+        if tensor.ndim == 1 and key.endswith(("weight", "running_var")):
+            tensor.data.uniform_(0.5, 1, generator=generator)
+        else:
+            bound = gain * (3 / tensor[0].numel()) ** 0.5 if key.endswith("weight") else 0.1
+            tensor.data.uniform_(-bound, bound, generator=generator)
+
+
+def _first_pass(
+    probe: torch.nn.Module, tensors: Mapping[str, torch.Tensor], options: dict[str, Any], example: Any
+) -> tuple[torch.Tensor, Trace, np.ndarray]:
+    """Images that the module accepts, the calls that it makes on them, and its output."""
+    kernels = [tensor.shape for tensor in tensors.values() if getattr(tensor, "ndim", 0) == 4]
+    if not kernels:
+        raise InputError("It has no convolution, so it is not a LeNet, AlexNet, VGG, ViT or ResNet.")
+    first = min(kernels, key=lambda shape: shape[1])
+    if example is not None:
+        example = torch.as_tensor(example).detach().cpu()
+        if not example.is_floating_point() or example.shape[1:] != (first[1], *example.shape[-1:] * 2):
+            raise InputError(
+                f"example must be floats of shape [batch, {first[1]}, side, side], as the module takes them, not "
+                f"{example.dtype} of shape {list(example.shape)}."
+            )
+    sizes = (
+        [example.shape[-1]] if example is not None else _likely_sizes(probe, tensors, first[-1], len(kernels), options)
+    )
+    failures = []
+    for size in sizes:
+        # Noise at three contrasts, so that even a global average tells the images apart.
+        images = torch.randn(3, first[1], size, size, generator=torch.Generator().manual_seed(0))
+        images = images * torch.tensor([0.5, 1, 2]).view(3, 1, 1, 1)
+        images = images if example is None else torch.cat([images, example[:4].float()])
+        recorder = Recorder(tensors)
+        try:
+            return images, recorder.trace, _run(probe, images, recorder)
+        except Exception as error:  # a user's forward pass may raise anything
+            failures.append(error)
+    raise InputError(
+        f"Its forward pass fails on the CPU for images of {some(sizes)} pixels ({failures[0]!s:.200}). Pass an input "
+        "that it accepts as example=, or its size as --image-size."
+    ) from failures[0]
+
+
+def _likely_sizes(
+    probe: torch.nn.Module, tensors: Mapping[str, torch.Tensor], kernel: int, convolutions: int, options: dict[str, Any]
+) -> list[int]:
+    """The size that the caller or the module states, then the usual ones for a network that starts like this."""
+    shape = getattr(probe, "pretrained_cfg", {}).get("input_size", [None])
+    stated = [options.get("image_size"), getattr(probe, "image_size", None), shape[-1]]
+    if convolutions == 1:  # a ViT: one of its tables has a row for each patch, and one more
+        rows = [x.shape[-2] - 1 for key, x in tensors.items() if x.ndim > 1 and not key.endswith("weight")]
+        usual = [kernel * math.isqrt(n) for n in rows if n and math.isqrt(n) ** 2 == n]
+        stated = [] if usual else stated
+    else:
+        unpadded = any(
+            getattr(part, "kernel_size", 0) == (11, 11) and part.padding == (0, 0) for part in probe.modules()
+        )
+        usual = [32, 28] if kernel == 5 else [227, 224] if unpadded else [224]
+    return list(dict.fromkeys(size for size in stated + usual if type(size) is int and 0 < size <= 8192)) or [224]
+
+
+def _run(probe: torch.nn.Module, images: torch.Tensor, recorder: Recorder | None = None) -> np.ndarray:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]), recorder or nullcontext():
+        output = probe(images.clone())
+    if isinstance(output, Mapping):
+        output = output.get("logits", next(iter(output.values())))
+    output = output[0] if isinstance(output, tuple | list) else output
+    if output.ndim < 2 or len(output) != len(images):
+        raise ValueError(f"{len(images)} images gave an output of shape {list(output.shape)}")
+    return output.flatten(1).double().numpy()
+
+
+def _candidates(found: Match, stated: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`stated`, with every value of what neither the weights nor the calls show. The likeliest comes first."""
+    if found.family is not ViT:
+        yield stated
+        return
+    open_ = [key for key in SEARCHED if key not in stated and (key == "pool" or key in found.asked)]
+    choices = [sorted(SEARCHED[key], key=lambda value: value != found.implied.get(key)) for key in open_]
+    for values in product(*choices):
+        yield stated | dict(zip(open_, values, strict=True))
+
+
+def _error(weights: Weights, images: torch.Tensor, theirs: np.ndarray) -> float:
+    """The relative error, for whichever of logits, log-probabilities and probabilities the module returns."""
+    classifier = Classifier(weights.model, weights.variables)
+    ours = (classifier.features if weights.headless else classifier)(images.permute(0, 2, 3, 1).numpy())
+    if ours.shape != theirs.shape or not np.isfinite(ours).all():
+        return math.inf
+    logits = torch.tensor(np.asarray(ours), dtype=torch.float64)
+    error = min(np.abs(form.numpy() - theirs).max() for form in (logits, logits.log_softmax(1), logits.softmax(1)))
+    return float(error / max(np.abs(theirs).max(), 1e-30))
+
+
+def _carried(probe: Any, weights: Weights) -> Description:
+    """The preprocessing and class names that timm's and transformers' modules keep with them."""
+    model, library = weights.model, type(probe).__module__.partition(".")[0]
+    preprocess = names = None
+    if (
+        library == "timm"
+        and len((settings := getattr(probe, "pretrained_cfg", {})).get("mean", ())) == model.in_channels
+    ):
+        preprocess = timm_config.read_preprocess(settings, model)
+        names = timm_config.read_names(settings, model.num_classes)
+    elif library == "transformers":
+        names = transformers_config.read_names(probe.config.id2label)
+    return Description(preprocess=preprocess, class_names=names if names and len(names) == model.num_classes else None)

@@ -1,0 +1,250 @@
+"""`load` and `from_torch`: from any source to a `Classifier`."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import flax.linen as nn
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert import saved, timm_config, transformers_config
+from jaxvision.convert.adapt import adapt, adapt_preprocess
+from jaxvision.convert.arrays import State, some
+from jaxvision.convert.attention import CONVENTIONS
+from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
+from jaxvision.convert.description import Description, imagenet_names, imagenet_preprocess
+from jaxvision.convert.documents import about, field, parse_json, read_json
+from jaxvision.convert.layouts import rename
+from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
+from jaxvision.convert.recognise import INTERFACE, Weights, describing, match, settle
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError, require_extra
+from jaxvision.files import PathLike
+from jaxvision.models import create_model, describe
+from jaxvision.models.network import RUN_OPTIONS
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+REGULARISERS = ("dropout", "attention_dropout", "drop_path")
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The caller's arguments."""
+
+    model: Any
+    class_names: Any
+    preprocess: Any
+    new_head: bool
+    options: dict[str, Any]
+    subtree: str | None = None
+    module: Any = None
+
+
+def load(
+    source: PathLike,
+    *,
+    model: str | nn.Module | None = None,
+    class_names: Sequence[str] | Literal["imagenet"] | None = None,
+    preprocess: Preprocess | Literal["imagenet"] | None = None,
+    new_head: bool = False,
+    subtree: str | None = None,
+    module: "torch.nn.Module | None" = None,
+    **options: Any,
+) -> Classifier:
+    """A classifier from a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
+
+    >>> classifier = load("timm/resnet18.a1_in1k")
+    >>> classifier = load("last.ckpt", num_heads=8, preprocess="imagenet", class_names=["cat", "dog"])
+
+    Args:
+        model: the model's name, whose defaults settle what the weights do not show. For weights that were saved
+            from your own Linen module, that module.
+        class_names, preprocess: these replace the source's, or supply what it lacks.
+        new_head: replace the head even if `num_classes` is unchanged, as other classes need.
+        subtree: the part of a checkpoint to take, such as "state_dict".
+        module: the PyTorch module that a checkpoint belongs to. The result is verified against a copy of it.
+        options: model options. Another `num_classes` gives a new head, another `image_size` resampled position
+            embeddings, and `in_channels` of 1 or 3 an adapted first convolution.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"load takes a path or a name, not a {type(source).__name__}. For a module, use from_torch.")
+    request = _Request(model, class_names, preprocess, new_head, options, subtree, module)
+    with about(name := os.fspath(source)):
+        path = Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises for an unknown user
+        if name.startswith("torchvision:"):
+            path, description = torchvision_weights(name.removeprefix("torchvision:"))
+            with about(path):
+                return _from_state(read_checkpoint(path)[0], description, request)
+        if name and path.is_dir():
+            if not (path / saved.CONFIG).is_file():
+                files = some(sorted(file.name for file in path.iterdir() if file.suffix in SUFFIXES))
+                advice = f"Name one of its files: {files}." if files else "If it is a run, it has saved no weights yet."
+                raise InputError(f"This folder has no {saved.CONFIG}, so it is not a saved model. {advice}")
+            return _from_repository(in_folder(path), request)
+        if not path.is_file():
+            return _from_repository(on_hub(name), request)
+        if path.name in WEIGHT_FILES and _is_described(path.parent):
+            return _from_repository(in_folder(path.parent), request, (path.name,))
+        state, note = read_checkpoint(path, subtree)
+        return _from_state(
+            state, _ours(parse_json(note, "Its config")) if isinstance(note, str) else Description(), request
+        )
+
+
+def from_torch(
+    module: "torch.nn.Module",
+    *,
+    model: str | None = None,
+    example: Any = None,
+    class_names: Sequence[str] | Literal["imagenet"] | None = None,
+    preprocess: Preprocess | Literal["imagenet"] | None = None,
+    new_head: bool = False,
+    **options: Any,
+) -> Classifier:
+    """A classifier from a live module, verified against that module's own forward pass and refused if it differs.
+
+    >>> classifier = from_torch(torchvision.models.resnet18(), preprocess="imagenet")
+
+    The module is left as it was found, and may return logits, log-probabilities or probabilities. `example` is a
+    batch as the module takes it, channels first; it sets the image size. The other arguments are those of `load`.
+    """
+    require_extra("torch", "torch", "Converting a live module")
+    from jaxvision.porting.live import convert_module
+
+    request = _Request(model, class_names, preprocess, new_head, options)
+    with about(type(module).__name__):
+        return _finish(*convert_module(module, None, _name(request), options, example), request)
+
+
+def _is_described(folder: Path) -> bool:
+    """Whether the folder's config is a model's, rather than a training script's own."""
+    config = folder / saved.CONFIG
+    return config.is_file() and bool(read_json(config).keys() & {"format_version", "pretrained_cfg", "model_type"})
+
+
+def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
+    """Reads the config first, so that nothing large is downloaded for a model that is then refused."""
+    if not (config_path := fetch(saved.CONFIG)):
+        raise InputError(f"There is no such repository with a {saved.CONFIG}. Check its spelling.")
+    config = read_json(config_path)
+    if "format_version" in config:
+        return _from_saved(config, fetch(saved.WEIGHTS), request)
+    if "model_type" in config:
+        processor = None if request.preprocess else fetch("preprocessor_config.json")
+        description = transformers_config.read_config(config, read_json(processor) if processor else None)
+    elif "architecture" in config:
+        description = timm_config.read_config(config, preprocess=not request.preprocess)
+    else:
+        raise InputError(
+            f"Its {saved.CONFIG} is not jaxvision's, timm's or transformers'. Name the weights file itself."
+        )
+    state: State = {}
+    for path in _weight_files(fetch, names):
+        with about(path.name):
+            state |= read_checkpoint(path, request.subtree)[0]
+    return _from_state(rename(state, description.renames), description, request)
+
+
+def _weight_files(fetch: Fetch, names: Sequence[str]) -> list[Path]:
+    for name in names:
+        if path := fetch(name):
+            return [path]
+        if index := fetch(f"{name}.index.json"):
+            shards = sorted(set(map(str, field(read_json(index), "weight_map", dict).values())))
+            paths = [fetch(shard) if re.fullmatch(r"\w[\w.-]{0,200}", shard) else None for shard in shards]
+            if None in paths:
+                raise InputError(
+                    f"{index.name} lists {shards[paths.index(None)]!r:.80}, which is not beside it. Fetch it."
+                )
+            return list(filter(None, paths))
+    raise InputError(f"It has a config but no {' or '.join(names)}. Fetch the weights too.")
+
+
+def _ours(config: dict[str, Any]) -> Description:
+    model, preprocess, class_names = saved.parse_config(config)
+    return Description(*(describe(model) if model else (None, {})), preprocess, class_names)
+
+
+def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) -> Classifier:
+    model, preprocess, class_names = saved.parse_config(config)
+    if not path:
+        raise InputError(f"It has a config but no {saved.WEIGHTS}. Copy the whole folder.")
+    if isinstance(request.model, nn.Module):
+        if request.options or request.new_head or request.preprocess == "imagenet":
+            raise InputError("A module of your own cannot be changed on loading. Set its options on the module.")
+        variables = saved.read_variables(path, request.model, preprocess)
+        return Classifier(request.model, variables, request.preprocess or preprocess, _names(request, class_names))
+    if model is None:
+        raise InputError(
+            f"These weights belong to a Linen module of its author's, {config['module']!s:.80}, whose code is not "
+            "saved. Load them in Python, with jaxvision.load(folder, model=that module)."
+        )
+    return _finish(Weights(model, saved.read_variables(path, model, preprocess)), _ours(config), request)
+
+
+def _from_state(state: State, description: Description, request: _Request) -> Classifier:
+    if request.module is not None:
+        from jaxvision.porting.live import convert_module
+
+        weights, seen = convert_module(request.module, state, _name(request), request.options, None)
+        return _finish(weights, description if description.name else seen, request)
+    if description.name:
+        found = match(state, description.name, description.options)
+        return _finish(settle(found, description.name, description.options, notify=False), description, request)
+    found = match(state, _name(request), request.options)
+    return _finish(settle(found, _name(request), describing(found, request.options)), description, request)
+
+
+def _finish(weights: Weights, description: Description, request: _Request) -> Classifier:
+    """Makes the changes that the caller asked for."""
+    old, options = weights.model, request.options
+    if description.name and (name := _name(request)):
+        _check_name(old, name, options)
+    changes = {key: value for key, value in options.items() if key not in CONVENTIONS}
+    if description.name and len(changes) < len(options):
+        raise InputError(f"Its config settles how attention works. Leave out {some(options.keys() - changes.keys())}.")
+    count = changes.get("num_classes", old.num_classes)
+    new_head = request.new_head or count != old.num_classes or (weights.headless and "num_classes" in changes)
+    weights = adapt(weights, changes, new_head)
+    for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:
+        if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
+            log.warning("These weights were made for %s=%s. With %s, they compute something else.", key, was, now)
+
+    preprocess = request.preprocess or description.preprocess
+    if preprocess == "imagenet":
+        preprocess = adapt_preprocess(imagenet_preprocess(weights.model.image_size), weights.model)
+    elif description.preprocess and not request.preprocess:
+        Classifier(old, {}, preprocess)  # refuses a config that contradicts itself
+        preprocess = adapt_preprocess(preprocess, weights.model)
+    class_names = _names(request, None if new_head else description.class_names)
+    return Classifier(weights.model, weights.variables, preprocess, class_names)
+
+
+def _check_name(model: Any, name: str, options: dict[str, Any]) -> None:
+    """A source that describes itself needs no name, so one that is given must agree with it."""
+    actual = describe(model)[0]
+    if actual != name and (
+        type(create_model(name)) is not type(model) or describe(create_model(name, **options))[0] != actual
+    ):
+        raise InputError(f"These are the weights of {actual}, not of {name}. Leave out --model.")
+
+
+def _name(request: _Request) -> str | None:
+    if not isinstance(request.model, str | None):
+        raise InputError("model= must be a name here. Only a folder that Classifier.save wrote takes a Linen module.")
+    return request.model
+
+
+def _names(request: _Request, default: list[str] | None) -> Any:
+    if isinstance(request.class_names, str) and request.class_names == "imagenet":
+        return imagenet_names()
+    return default if request.class_names is None else request.class_names

@@ -1,0 +1,106 @@
+"""Watches one forward pass of a PyTorch module, which shows what its weights cannot."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from jaxvision.errors import InputError
+from jaxvision.models import VGG, AlexNet, LeNet, ViT
+
+# Some of these equal ours on small activations, so no test on a few images could be trusted to expose them.
+FOREIGN = ("relu6", "hardtanh", "leaky_relu", "prelu", "elu", "selu", "celu", "silu", "mish", "hardswish", "sigmoid")
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    shape: tuple[int, ...]  # of the first argument
+    args: tuple[Any, ...]  # the others, with None for each tensor
+    kwargs: dict[str, Any]
+
+    def get(self, position: int, keyword: str, default: Any = None) -> Any:
+        return self.args[position - 1] if position <= len(self.args) else self.kwargs.get(keyword, default)
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    used: dict[str, None] = field(default_factory=dict)  # state-dict keys, in the order of their first use
+
+    def of(self, *names: str) -> list[Call]:
+        return [call for call in self.calls if call.name in names]
+
+
+class Recorder(TorchFunctionMode):
+    """Notes each PyTorch function that is called inside it."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.keys, self.trace = {id(tensor): key for key, tensor in tensors.items()}, Trace()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor | tuple | list) and not isinstance(result, torch.Size):
+            listed = args[0] if args and isinstance(args[0], list | tuple) else ()  # as torch.cat takes them
+            self.trace.used |= {
+                self.keys[id(x)]: None for x in (*listed, *args, *kwargs.values()) if id(x) in self.keys
+            }
+            shape = tuple(getattr(args[0], "shape", ())) if args else ()
+            plain = [None if isinstance(x, torch.Tensor) else x for x in args[1:]]
+            self.trace.calls.append(Call(getattr(func, "__name__", "").strip("_"), shape, tuple(plain), dict(kwargs)))
+        return result
+
+
+def refuse_foreign(trace: Trace) -> None:
+    """Refuses by name what no model here does."""
+    found = [call.name for call in trace.of(*FOREIGN)]
+    found += ["the tanh form of GELU" for call in trace.of("gelu") if call.get(1, "approximate", "none") != "none"]
+    found += [f"BatchNorm with eps={e}" for call in trace.of("batch_norm") if (e := call.get(7, "eps", 1e-5)) != 1e-5]
+    if len(epsilons := {call.get(4, "eps", 1e-5) for call in trace.of("layer_norm")}) > 1:
+        found.append(f"several LayerNorm epsilons, {sorted(epsilons)}")
+    if found:
+        raise InputError(f"Its forward pass uses {found[0]}, which jaxvision's models do not implement.")
+
+
+def pool_positions(trace: Trace) -> dict[str, Any]:
+    """A VGG's `depths`: the convolutions between one pool and the next."""
+    steps = "".join("c" if call.name == "conv2d" else " " for call in trace.of("conv2d", "max_pool2d"))
+    return {"depths": tuple(map(len, steps.split()))} if len(steps.split()) == 5 else {}
+
+
+def observed_options(trace: Trace, family: type) -> dict[str, Any]:
+    """The options that the calls show. Verification has the last word on each."""
+    if not (convolutions := trace.of("conv2d")):
+        return {}
+    padding = convolutions[0].get(4, "padding", 0)
+    padding = (
+        2 if padding == "same" else 0 if padding == "valid" else padding if isinstance(padding, int) else padding[0]
+    )
+    rates = {} if not (drops := trace.of("dropout")) else {"dropout": float(drops[-1].get(1, "p", 0.5))}
+    if family is LeNet:
+        activation, pool = "tanh" if trace.of("tanh") else "relu", "max" if trace.of("max_pool2d") else "avg"
+        return {"activation": activation, "pool": pool, "padding": padding}
+    if family is AlexNet:
+        return rates | {"variant": "torchvision" if padding else "paper", "lrn": bool(trace.of("local_response_norm"))}
+    if family is VGG:
+        return rates | pool_positions(trace)
+    return _attention(trace) if family is ViT else {}
+
+
+def _attention(trace: Trace) -> dict[str, Any]:
+    options = {"eps": call.get(4, "eps", 1e-5) for call in trace.of("layer_norm")}
+    batch = trace.of("conv2d")[0].shape[0]
+    for call, following in zip(trace.calls, trace.calls[1:], strict=False):
+        if call.name == "multi_head_attention_forward":
+            options |= {"num_heads": call.get(4, "num_heads"), "attention_dropout": call.get(10, "dropout_p")}
+        elif call.name in ("softmax", "scaled_dot_product_attention") and len(call.shape) > 2:
+            options["num_heads"] = torch.Size(call.shape[:-2]).numel() // batch
+            if call.name == "softmax" and following.name == "dropout":
+                options["attention_dropout"] = following.get(1, "p", 0.5)
+        elif call.name == "gelu" and following.name == "dropout":
+            options["dropout"] = following.get(1, "p", 0.5)
+    return options
