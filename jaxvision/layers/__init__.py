@@ -4,6 +4,7 @@ A layer computes in its input's dtype and keeps its weights in at least float32.
 lowering by shape, dtype and back end; with `fast=False` it is the plain `lax` operation.
 """
 
+from jaxvision.layers.activation import gelu, relu
 from jaxvision.layers.attention import SelfAttention
 from jaxvision.layers.conv import Conv, ConvNorm
 from jaxvision.layers.dense import Dense
@@ -23,6 +24,8 @@ __all__ = [
     "drop_path",
     "dropout",
     "flatten",
+    "gelu",
     "local_response_norm",
     "max_pool",
+    "relu",
 ]

@@ -7,9 +7,11 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, wide
+from jaxvision.layers.backend import PRECISION, platform, wide
 from jaxvision.layers.dense import Dense
 from jaxvision.layers.dropout import dropout
+
+Heads = Float[Array, "batch tokens heads size"]
 
 
 class SelfAttention(nn.Module):
@@ -31,11 +33,28 @@ class SelfAttention(nn.Module):
         qkv = Dense(3 * width, init.xavier, init.zeros, self.fast, name="qkv")(x)
         q, k, v = rearrange(qkv, "b t (three h d) -> three b t h d", three=3, h=self.num_heads)
         q = q[:, :queries]
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
-        where = None if mask is None else jnp.broadcast_to(mask[..., :queries, :], scores.shape)
-        weights = jax.nn.softmax(scores.astype(wide(x.dtype)), where=where).astype(x.dtype)
-        if not self.is_initializing():
-            self.sow("attention", "weights", weights)
-        y = jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, self.dropout, train), v, precision=PRECISION)
+        observed = self.is_mutable_collection("attention")
+        if self.fast and mask is None and not (train and self.dropout) and not observed and _cudnn_takes(q, k):
+            y = jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+        else:
+            weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
+            if not self.is_initializing():
+                self.sow("attention", "weights", weights)
+            y = jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, self.dropout, train), v, precision=PRECISION)
         y = rearrange(y, "b t h d -> b t (h d)")
         return Dense(width, bias_init=init.zeros, fast=self.fast, name="out")(y)
+
+
+def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) -> Float[Array, "batch heads q k"]:
+    """Written out, since `jax.nn.dot_product_attention` takes its softmax in float32 even for float64 input."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
+    where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
+    return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
+
+
+def _cudnn_takes(q: Heads, k: Heads) -> bool:
+    """Flash attention needs 16 bits, a head size that suits it, and an NVIDIA card from Ampere on."""
+    if platform() != "gpu" or q.dtype.itemsize != 2 or q.shape != k.shape or q.shape[-1] % 8 or q.shape[-1] > 128:
+        return False
+    device = jax.local_devices(backend="gpu")[0]
+    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8

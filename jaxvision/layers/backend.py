@@ -1,8 +1,14 @@
-"""What the lowering rules ask about the machine, and the dtypes that layers share."""
+"""What the lowering rules ask about the machine, and what they tell the compiler."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
 
 # True float32. Left alone, recent NVIDIA cards round the operands to TF32. 16-bit products are unaffected.
 PRECISION = jax.lax.Precision.HIGHEST
@@ -17,3 +23,23 @@ def platform() -> str:
 def wide(dtype: DTypeLike) -> jnp.dtype:
     """The dtype of weights, statistics and long sums: `dtype`, but at least float32."""
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
+
+
+_barrier = jax.jit(jax.lax.optimization_barrier)
+
+
+def fence(arrays: Tree) -> Tree:
+    """The identity, across which XLA's CPU back end neither fuses nor reorders. It copies nothing.
+
+    Left alone, XLA fuses a gather's producer into it and so computes each value once per reader. jax 0.10 drops
+    a bare optimisation barrier before it fuses, but keeps a call that is marked as not to be inlined.
+    """
+    if platform() != "cpu":
+        return arrays
+    with set_xla_metadata(inlineable="false"):
+        return _barrier(arrays)
+
+
+def jit(function: Callable[..., Any], **settings: Any) -> Any:
+    """`jax.jit` with the compiler options that suit the back end. Only for an outermost program."""
+    return jax.jit(function, **settings)

@@ -1,12 +1,11 @@
 """Convolution layers."""
 
 import flax.linen as nn
-from jax import lax
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
-from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, wide
+from jaxvision.layers import init, lowering
+from jaxvision.layers.backend import wide
 from jaxvision.layers.norm import BatchNorm
 
 
@@ -29,18 +28,10 @@ class Conv(nn.Module):
     def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h2 w2 outputs"]:
         shape, dtype = (self.size, self.size, x.shape[-1], self.features), wide(x.dtype)
         kernel = self.param("kernel", self.kernel_init, shape, dtype)
-        y = lax.conv_general_dilated(
-            x,
-            kernel.astype(x.dtype),
-            (self.stride,) * 2,
-            [(self.padding,) * 2] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision=PRECISION,
-        )
-        if not self.use_bias:
-            return y
         bias_init = self.bias_init or init.torch_default_bias(self.size**2 * x.shape[-1])
-        return y + self.param("bias", bias_init, (self.features,), dtype).astype(x.dtype)[None, None, None]
+        bias = self.param("bias", bias_init, (self.features,), dtype).astype(dtype) if self.use_bias else None
+        convolve = lowering.fastest if self.fast and not self.is_initializing() else lowering.plain
+        return convolve(x, kernel.astype(dtype), bias, self.stride, self.padding)
 
 
 class ConvNorm(nn.Module):
@@ -65,4 +56,4 @@ class ConvNorm(nn.Module):
             self.fast,
             name="conv",
         )
-        return BatchNorm(name="norm")(conv(x), train)
+        return BatchNorm(fast=self.fast, name="norm")(conv(x), train)

@@ -1,14 +1,20 @@
-"""Normalisation layers. Statistics take two passes in at least float32, since one pass cancels."""
+"""Normalisation layers. Statistics are centred and in at least float32, since raw moments cancel."""
 
 import math
+from functools import partial
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.errors import InputError
 from jaxvision.layers.backend import wide
+
+Maps = Float[Array, "batch h w c"]
+Channels = Float[Array, " c"]
+PIXELS = (0, 1, 2)
 
 
 class LayerNorm(nn.Module):
@@ -31,6 +37,7 @@ class BatchNorm(nn.Module):
 
     momentum: float = 0.1  # the weight of the new value, as in PyTorch
     eps: float = 1e-5
+    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w c"], train: bool) -> Float[Array, "batch h w c"]:
@@ -39,18 +46,59 @@ class BatchNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, shape, dtype)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
-        y = x.astype(dtype)
-        mean, var = running_mean.value, running_var.value
-        if train and not self.is_initializing():
-            count = math.prod(x.shape[:-1])
-            if count == 1:
-                raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
-            mean = y.mean((0, 1, 2))
-            var = jnp.square(y - mean[None, None, None]).mean((0, 1, 2))
-            running_mean.value += self.momentum * (mean - running_mean.value)
-            running_var.value += self.momentum * (var * count / (count - 1) - running_var.value)
-        gain = scale * lax.rsqrt(var + self.eps)
-        return ((y - mean[None, None, None]) * gain[None, None, None] + bias[None, None, None]).astype(x.dtype)
+        if not train or self.is_initializing():
+            return _normalise(x, running_mean.value, running_var.value, scale, bias, self.eps)
+        count = math.prod(x.shape[:-1])
+        if count == 1:
+            raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
+        batch_norm = _fused_batch_norm if self.fast else _batch_norm
+        y, mean, var = batch_norm(x, scale.astype(dtype), bias.astype(dtype), self.eps)
+        running_mean.value += self.momentum * (mean - running_mean.value)
+        running_var.value += self.momentum * (var * count / (count - 1) - running_var.value)
+        return y
+
+
+def _each(values: Channels) -> Float[Array, "1 1 1 c"]:
+    return values[None, None, None]
+
+
+def _normalise(x: Maps, mean: Channels, var: Channels, scale: Channels, bias: Channels, eps: float) -> Maps:
+    y = (x.astype(wide(x.dtype)) - _each(mean)) * _each(scale * lax.rsqrt(var + eps)) + _each(bias)
+    return y.astype(x.dtype)
+
+
+def _batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Maps, Channels, Channels]:
+    y = x.astype(scale.dtype)
+    mean, var = y.mean(PIXELS), y.var(PIXELS)
+    return _normalise(x, mean, var, scale, bias, eps), mean, var
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _fused_batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Maps, Channels, Channels]:
+    """One pass for the statistics and one for the gradient's sums. The statistics carry no gradient of their own."""
+    # Moments about the mean of one pixel from each image, which lies near enough to the true mean not to cancel.
+    y = x.astype(scale.dtype)
+    guess = y[:, x.shape[1] // 2, x.shape[2] // 2].mean(0)
+    y -= _each(guess)
+    offset = y.mean(PIXELS)
+    mean, var = guess + offset, jnp.maximum(jnp.square(y).mean(PIXELS) - jnp.square(offset), 0)
+    return _normalise(x, mean, var, scale, bias, eps), mean, var
+
+
+def _fused_forward(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    y, mean, var = _fused_batch_norm(x, scale, bias, eps)
+    return (y, mean, var), (x, scale, mean, lax.rsqrt(var + eps))
+
+
+def _fused_backward(eps: float, saved: tuple[Array, ...], grads: tuple[Array, ...]) -> tuple[Maps, Channels, Channels]:
+    x, scale, mean, inverse = saved
+    g, centred, count = grads[0].astype(scale.dtype), x.astype(scale.dtype) - _each(mean), math.prod(x.shape[:-1])
+    d_scale, d_bias = (g * centred).sum(PIXELS) * inverse, g.sum(PIXELS)
+    dx = (g - _each(d_bias / count) - centred * _each(d_scale * inverse / count)) * _each(scale * inverse)
+    return dx.astype(x.dtype), d_scale, d_bias
+
+
+_fused_batch_norm.defvjp(_fused_forward, _fused_backward)
 
 
 def local_response_norm(x: Float[Array, "batch h w c"]) -> Float[Array, "batch h w c"]:

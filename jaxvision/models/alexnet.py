@@ -14,6 +14,7 @@ from jaxvision.layers import (
     init,
     local_response_norm,
     max_pool,
+    relu,
 )
 from jaxvision.models.network import Features, Images, Network
 
@@ -34,23 +35,24 @@ class AlexNet(Network):
 
     @nn.compact
     def features(self, images: Images, train: bool = False) -> Features:
+        act = partial(relu, fast=self.fast)
         paper = self.variant == "paper"
         conv = partial(Conv, **self.layer_options())
         pool = partial(max_pool, size=3, stride=2, fast=self.fast)
         norm = local_response_norm if self.lrn else lambda x: x
 
         x = self.accept(images, smallest=67 if paper else 63, exact=paper)
-        x = self.stage("conv1", nn.relu(conv(self.channels[0], 11, 4, 0 if paper else 2, name="conv1")(x)))
+        x = self.stage("conv1", act(conv(self.channels[0], 11, 4, 0 if paper else 2, name="conv1")(x)))
         x = self.stage("pool1", pool(norm(x)))
-        x = self.stage("conv2", nn.relu(conv(self.channels[1], 5, padding=2, name="conv2")(x)))
+        x = self.stage("conv2", act(conv(self.channels[1], 5, padding=2, name="conv2")(x)))
         x = self.stage("pool2", pool(norm(x)))
         for name, width in zip(("conv3", "conv4", "conv5"), self.channels[2:], strict=True):
-            x = self.stage(name, nn.relu(conv(width, 3, padding=1, name=name)(x)))
+            x = self.stage(name, act(conv(width, 3, padding=1, name=name)(x)))
         x = self.stage("pool5", pool(x))
         x = self.stage("flatten", flatten(x if paper else adaptive_avg_pool(x, 6)))
         for name in ("fc1", "fc2"):
             x = dropout(x, self.dropout, train and not paper)
-            x = self.stage(name, nn.relu(Dense(self.hidden, name=name, **self.layer_options())(x)))
+            x = self.stage(name, act(Dense(self.hidden, name=name, **self.layer_options())(x)))
             x = dropout(x, self.dropout, train and paper)
         return x
 

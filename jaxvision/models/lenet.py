@@ -5,7 +5,7 @@ from typing import Literal
 
 import flax.linen as nn
 
-from jaxvision.layers import Conv, Dense, avg_pool, flatten, max_pool
+from jaxvision.layers import Conv, Dense, avg_pool, flatten, max_pool, relu
 from jaxvision.models.network import Features, Images, Network
 
 
@@ -23,15 +23,15 @@ class LeNet(Network):
 
     @nn.compact
     def features(self, images: Images, train: bool = False) -> Features:
-        act = {"relu": nn.relu, "tanh": nn.tanh}[self.activation]
-        pool = {"avg": avg_pool, "max": partial(max_pool, stride=2, fast=self.fast)}[self.pool]
+        act = {"relu": partial(relu, fast=self.fast), "tanh": nn.tanh}[self.activation]
+        pool = partial({"avg": avg_pool, "max": partial(max_pool, stride=2)}[self.pool], size=2, fast=self.fast)
         conv = partial(Conv, fast=self.fast)
 
         x = self.accept(images, smallest=16 - 2 * self.padding, exact=True)
         x = self.stage("conv1", act(conv(self.channels[0], 5, padding=self.padding, name="conv1")(x)))
-        x = self.stage("pool1", pool(x, 2))
+        x = self.stage("pool1", pool(x))
         x = self.stage("conv2", act(conv(self.channels[1], 5, name="conv2")(x)))
-        x = self.stage("pool2", pool(x, 2))
+        x = self.stage("pool2", pool(x))
         x = self.stage("conv3", act(conv(self.channels[2], x.shape[1], name="conv3")(x)))
         x = self.stage("flatten", flatten(x))
         return self.stage("fc1", act(Dense(self.hidden, fast=self.fast, name="fc1")(x)))

@@ -5,7 +5,7 @@ from functools import partial
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxvision.layers import ConvNorm, drop_path, max_pool
+from jaxvision.layers import ConvNorm, drop_path, max_pool, relu
 from jaxvision.models.network import Features, Images, Network
 
 
@@ -22,18 +22,19 @@ class Residual(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h2 w2 outputs"]:
+        act = partial(relu, fast=self.fast)
         conv = partial(ConvNorm, fast=self.fast)
         update = self.train and not self.frozen
         if self.bottleneck:
-            y = nn.relu(conv(self.width, 1, name="conv1")(x, update))
-            y = nn.relu(conv(self.width, 3, self.stride, name="conv2")(y, update))
+            y = act(conv(self.width, 1, name="conv1")(x, update))
+            y = act(conv(self.width, 3, self.stride, name="conv2")(y, update))
             y = conv(4 * self.width, 1, name="conv3")(y, update)
         else:
-            y = nn.relu(conv(self.width, 3, self.stride, name="conv1")(x, update))
+            y = act(conv(self.width, 3, self.stride, name="conv1")(x, update))
             y = conv(self.width, 3, name="conv2")(y, update)
         if self.stride != 1 or x.shape[-1] != y.shape[-1]:
             x = conv(y.shape[-1], 1, self.stride, name="shortcut")(x, update)
-        return nn.relu(x + drop_path(y, self.drop_path, self.train))
+        return act(x + drop_path(y, self.drop_path, self.train))
 
 
 class ResNet(Network):
@@ -46,9 +47,10 @@ class ResNet(Network):
 
     @nn.compact
     def features(self, images: Images, train: bool = False) -> Features:
+        act = partial(relu, fast=self.fast)
         x = self.accept(images)
         x = ConvNorm(self.width, 7, 2, fast=self.fast, name="stem")(x, train and "stem" not in self.frozen)
-        x = self.stage("stem", nn.relu(x))
+        x = self.stage("stem", act(x))
         x = self.stage("pool", max_pool(x, 3, 2, 1, fast=self.fast))
         blocks = [(group, index) for group, depth in enumerate(self.depths) for index in range(depth)]
         for number, (group, index) in enumerate(blocks):

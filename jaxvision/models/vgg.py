@@ -1,8 +1,10 @@
 """VGG (Simonyan and Zisserman, 2015), as torchvision builds it."""
 
+from functools import partial
+
 import flax.linen as nn
 
-from jaxvision.layers import Conv, ConvNorm, Dense, adaptive_avg_pool, dropout, flatten, init, max_pool
+from jaxvision.layers import Conv, ConvNorm, Dense, adaptive_avg_pool, dropout, flatten, init, max_pool, relu
 from jaxvision.models.network import Features, Images, Network
 
 
@@ -17,6 +19,7 @@ class VGG(Network):
 
     @nn.compact
     def features(self, images: Images, train: bool = False) -> Features:
+        act = partial(relu, fast=self.fast)
         x = self.accept(images, smallest=32)
         for group, (depth, width) in enumerate(zip(self.depths, self.channels, strict=True), start=1):
             for index in range(1, depth + 1):
@@ -26,11 +29,11 @@ class VGG(Network):
                     x = layer(x, train and name not in self.frozen)
                 else:
                     x = Conv(width, 3, 1, 1, True, init.he_fan_out, init.zeros, self.fast, name=name)(x)
-                x = self.stage(name, nn.relu(x))
+                x = self.stage(name, act(x))
             x = self.stage(f"pool{group}", max_pool(x, 2, 2, fast=self.fast))
         x = self.stage("flatten", flatten(adaptive_avg_pool(x, 7)))
         for name in ("fc1", "fc2"):
-            x = self.stage(name, nn.relu(Dense(self.hidden, init.normal(0.01), init.zeros, self.fast, name=name)(x)))
+            x = self.stage(name, act(Dense(self.hidden, init.normal(0.01), init.zeros, self.fast, name=name)(x)))
             x = dropout(x, self.dropout, train)
         return x
 

@@ -10,7 +10,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from jaxvision.errors import InputError
-from jaxvision.layers import Conv, Dense, LayerNorm, SelfAttention, drop_path, dropout, init
+from jaxvision.layers import Conv, Dense, LayerNorm, SelfAttention, drop_path, dropout, gelu, init
 from jaxvision.layers.backend import wide
 from jaxvision.models.network import Features, Images, Network
 
@@ -68,7 +68,7 @@ class Block(nn.Module):
         y = attention(LayerNorm(self.eps, name="norm1")(x), mask, self.train, self.keep)
         x = x[:, : self.keep] + drop_path(drop(y), self.drop_path, self.train)
         y = dense(self.mlp_width, name="fc1")(LayerNorm(self.eps, name="norm2")(x))
-        y = dense(x.shape[-1], name="fc2")(drop(nn.gelu(y, approximate=False)))
+        y = dense(x.shape[-1], name="fc2")(drop(gelu(y)))
         return x + drop_path(drop(y), self.drop_path, self.train)
 
 

@@ -1,0 +1,31 @@
+"""Activations."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxvision.layers.backend import fence, wide
+from jaxvision.layers.lowering import FEW_CHANNELS
+
+
+def relu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]:
+    """`max(x, 0)`, with gradient 0 at 0."""
+    return _relu(x) if fast and x.shape[-1] >= FEW_CHANNELS else jax.nn.relu(x)
+
+
+@jax.custom_jvp
+def _relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return fence(jnp.maximum(x, 0))
+
+
+@_relu.defjvp
+def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Reads the mask off the output, so that the input need never be stored."""
+    y = _relu(*primals)
+    return y, jnp.where(y > 0, tangents[0], 0)
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The exact GELU, by PyTorch's formula. JAX's default is the tanh form, and its exact one uses a slower erfc."""
+    y = x.astype(wide(x.dtype))
+    return (0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))).astype(x.dtype)

@@ -1,0 +1,92 @@
+"""Chooses how to compute a convolution, from its shapes, its dtype and the back end."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxvision.layers import batch_last, im2col, winograd
+from jaxvision.layers.backend import PRECISION, platform
+from jaxvision.layers.dense import add_bias, project
+from jaxvision.layers.windows import Windows
+
+Images = Float[Array, "batch h w c"]
+Kernel = Float[Array, "size size c k"]
+Bias = Float[Array, " k"] | None
+
+FEW_CHANNELS = 32  # fewer than this leave a CPU's vector registers, and its matrix kernels, mostly idle
+
+
+def plain(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) -> Float[Array, "batch h2 w2 k"]:
+    """`lax`'s own convolution: cuDNN on a GPU, and the oracle for every other form."""
+    y = lax.conv_general_dilated(
+        x,
+        kernel.astype(x.dtype),
+        (stride, stride),
+        [(padding, padding)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=PRECISION,
+    )
+    return add_bias(y, bias)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def fastest(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) -> Float[Array, "batch h2 w2 k"]:
+    """The same function as `plain`, by the quickest route."""
+    size, _, inputs, outputs = kernel.shape
+    windows = Windows.sliding(x.shape, size, stride, padding)
+    if platform() == "cpu" and size == 1 and not padding:
+        return project(lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1)), kernel[0, 0], bias, fast=True)
+    if not padding and (size == stride or x.shape[1:3] == (size, size)):  # windows that do not overlap
+        x, kernel = _space_to_depth(x, kernel, windows._replace(step=size))
+        return project(x, kernel[0, 0], bias, fast=True)
+    if platform() != "cpu":
+        return plain(x, kernel, bias, stride, padding)
+    if stride > 2 and size > stride:
+        return fastest(*_space_to_depth(x, kernel, windows), bias, 1, 0)
+
+    if stride == 1 and max(inputs, outputs) < FEW_CHANNELS and len(x) >= 8:
+        bias = jnp.zeros(outputs, kernel.dtype) if bias is None else bias
+        return batch_last.convolve(x.astype(kernel.dtype), kernel, bias, windows).astype(x.dtype)
+    if tile := _winograd_tile(x, kernel, windows):
+        y = winograd.convolve(x.astype(kernel.dtype), kernel, windows, tile)
+    else:
+        y = im2col.convolve(x, kernel, windows)
+    return add_bias(y, bias).astype(x.dtype)
+
+
+def _winograd_tile(x: Images, kernel: Kernel, windows: Windows) -> int | None:
+    """The cheapest tile, or None if im2col is cheaper than any.
+
+    Costs count float32 multiplications. Timings of single layers put a copied value at 40, a transformed one at 70.
+    """
+    size, _, inputs, outputs = kernel.shape
+    if windows.step > 1 or min(inputs, outputs) < FEW_CHANNELS:
+        return None
+
+    def cost(tile: int | None) -> float:
+        if tile is None:  # 16-bit products run twice as fast, but are too coarse for Winograd's transforms
+            copies = len(x) * math.prod(windows.grid) * size**2 * inputs
+            return copies * (outputs + 40) * min(x.dtype.itemsize / 4, 1)
+        tiles = len(x) * math.prod(windows.tiled(tile)[0].grid)
+        products, transforms = tiles * inputs * outputs, tiles * (inputs + outputs) + inputs * outputs
+        return (tile + size - 1) ** 2 * (products + 70 * transforms)
+
+    return min([None, *range(2, winograd.LARGEST_SPAN - size + 2)], key=cost)
+
+
+def _space_to_depth(x: Images, kernel: Kernel, windows: Windows) -> tuple[Array, Array]:
+    """The operands of an equal convolution with stride 1 and no padding: blocks of pixels become channels."""
+    step, padding = windows.step, windows.padding
+    size = -(-windows.size // step)
+    ends = [(n + size - 1) * step - length - padding for n, length in zip(windows.grid, windows.image, strict=True)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *[(padding, end, 0) for end in ends], (0, 0, 0)])
+    kernel = jnp.pad(kernel, [(0, size * step - windows.size)] * 2 + [(0, 0)] * 2)
+    return (
+        rearrange(x, "b (h i) (w j) c -> b h w (i j c)", i=step, j=step),
+        rearrange(kernel, "(h i) (w j) c k -> h w (i j c) k", i=step, j=step),
+    )

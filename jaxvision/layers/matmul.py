@@ -1,0 +1,74 @@
+"""Matrix products in the forms that XLA's CPU back end runs fastest.
+
+Its best kernels take a left operand that is not transposed, and in 16 bits a right one that is not transposed either.
+Automatic differentiation asks for transposed operands and results, so the gradients are written out here.
+Products accumulate, and are returned, in at least float32. Leading axes are batch axes.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import CustomVJPPrimal
+from jaxtyping import Array, Float
+
+from jaxvision.layers.backend import PRECISION, fence, wide
+
+
+def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    axes = (((a.ndim + a_axis,), (b.ndim + b_axis,)), (batch, batch))
+    return lax.dot_general(a, b, axes, precision=PRECISION, preferred_element_type=wide(a.dtype))
+
+
+def _transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
+    """A real transpose, which XLA cannot fold back into the product."""
+    return lax.optimization_barrier(x.mT)
+
+
+def a_b(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
+    """`a @ b`."""
+    return _dot(a, b, -1, -2)
+
+
+def a_bt(a: Float[Array, "*batch m k"], b: Float[Array, "*batch n k"]) -> Float[Array, "*batch m n"]:
+    """`a @ b.T`."""
+    if a.shape[-2] <= 64 and b.shape[-2] >= 256:  # the right operand is repacked, so make it the small one
+        return lax.optimization_barrier(a_b(b, _transposed(a))).mT
+    return a_b(a, _transposed(b)) if a.dtype.itemsize == 2 else _dot(a, b, -1, -1)
+
+
+def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
+    """`a.T @ b`."""
+    if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
+        a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
+        return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
+    pays_for_transpose = a.dtype.itemsize == 2 or (a.ndim == 2 and b.shape[-1] >= 512)
+    return a_b(_transposed(a), b) if pays_for_transpose else _dot(a, b, -2, -2)
+
+
+@jax.custom_vjp
+def _product(x: Float[Array, "m k"], kernel: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    return a_b(x, kernel.astype(x.dtype))
+
+
+def _forward(x: CustomVJPPrimal, kernel: CustomVJPPrimal) -> tuple[Array, tuple[Array, Array | None]]:
+    return _product(x.value, kernel.value), (x.value, kernel.value if x.perturbed else None)
+
+
+def _backward(saved: tuple[Array, Array | None], g: Array) -> tuple[Array | None, Array]:
+    x, kernel = saved
+    g, dx = g.astype(x.dtype), None
+    if kernel is not None:
+        # Unless this product provably precedes the optimiser's update, XLA copies the kernel on every step.
+        dx, g = fence((a_bt(g, kernel.astype(x.dtype)), g))
+        dx = dx.astype(x.dtype)
+    return dx, at_b(x, g)
+
+
+_product.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@jax.jit
+def matmul(x: Float[Array, "*batch k"], kernel: Float[Array, "k n"]) -> Float[Array, "*batch n"]:
+    """`x @ kernel` with operands in the dtype of `x`, for a kernel stored in at least float32."""
+    return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], kernel.shape[-1])

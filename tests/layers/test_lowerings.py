@@ -1,0 +1,156 @@
+"""Every fast lowering, with its gradients, against the plain `lax` operation."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from jaxvision.layers import BatchNorm, avg_pool, batch_last, gelu, im2col, lowering, max_pool, relu, winograd
+from jaxvision.layers.dense import project
+from jaxvision.layers.windows import Windows
+
+few = settings(max_examples=8)  # each example compiles a program
+sides = st.integers(1, 15)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def strict_float64():
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.default_device("cpu"):
+        yield
+
+
+def normal(*shape, dtype=np.float64):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def errors(fast, plain, *args):
+    """The relative error of the output, then of each gradient."""
+
+    def run(function, *args):
+        y, pull_back = jax.vjp(function, *args)
+        return y, pull_back(jnp.asarray(np.random.default_rng(0).normal(size=y.shape), y.dtype))
+
+    ours, theirs = (jax.tree.leaves(jax.jit(partial(run, function))(*args)) for function in (fast, plain))
+    assert [(a.shape, a.dtype) for a in ours] == [(b.shape, b.dtype) for b in theirs]
+    ours, theirs = ([np.float64(leaf) for leaf in side] for side in (ours, theirs))
+    return [abs(a - b).max() / (abs(b).max() or 1) for a, b in zip(ours, theirs, strict=True)]
+
+
+@st.composite
+def convolutions(draw, strides=st.just(1), sizes=st.integers(1, 5), channels=st.integers(1, 5)):
+    size, stride, padding = draw(sizes), draw(strides), draw(st.integers(0, 3))
+    height, width = (max(size - 2 * padding, 1) + draw(st.integers(0, 11)) for _ in "hw")
+    x = normal(draw(st.sampled_from([2, 1, 3, 9])), height, width, draw(channels))
+    return x, normal(size, size, x.shape[-1], draw(channels)), Windows.sliding(x.shape, size, stride, padding)
+
+
+def oracle(windows):
+    return lambda x, kernel, bias=None: lowering.plain(x, kernel, bias, windows.step, windows.padding)
+
+
+@few
+@given(convolutions(sizes=st.integers(2, 5)), st.data())
+def test_winograd(case, data):
+    x, kernel, windows = case
+    tile = data.draw(st.integers(2, winograd.LARGEST_SPAN + 1 - windows.size))
+    assert max(errors(lambda x, k: winograd.convolve(x, k, windows, tile), oracle(windows), x, kernel)) < 1e-12
+
+
+@few
+@given(convolutions())
+def test_batch_last(case):
+    x, kernel, windows = case
+    args = x, kernel, normal(kernel.shape[-1])
+    assert max(errors(lambda *args: batch_last.convolve(*args, windows), oracle(windows), *args)) < 1e-12
+
+
+@few
+@given(convolutions(strides=st.integers(1, 3)))
+def test_im2col(case):
+    x, kernel, windows = case
+    assert max(errors(lambda x, k: im2col.convolve(x, k, windows), oracle(windows), x, kernel)) < 1e-12
+
+
+@settings(max_examples=15)
+@given(convolutions(strides=st.integers(1, 4), sizes=st.integers(1, 7), channels=st.sampled_from([3, 33, 1])))
+def test_whatever_the_rule_picks(case):
+    x, kernel, windows = case
+    fast = partial(lowering.fastest, stride=windows.step, padding=windows.padding)
+    assert max(errors(fast, oracle(windows), x, kernel, normal(kernel.shape[-1]))) < 1e-12
+
+
+ROUTES = {
+    "winograd": ((4, 24, 23, 64), 3, 64, 1, 1),
+    "winograd 5x5": ((4, 13, 12, 48), 5, 64, 1, 2),
+    "space to depth": ((3, 67, 70, 3), 11, 48, 4, 2),
+    "patches": ((2, 17, 12, 3), 4, 8, 4, 0),
+    "whole map": ((2, 5, 5, 4), 5, 8, 1, 0),
+    "strided 1x1": ((2, 7, 8, 4), 1, 8, 2, 0),
+    "batch last": ((9, 11, 12, 2), 5, 6, 1, 0),
+    "im2col": ((2, 9, 10, 3), 3, 40, 2, 1),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 3e-5), (jnp.bfloat16, 2e-2)])
+def test_each_route_keeps_its_dtype_and_precision(route, dtype, bound):
+    shape, size, outputs, stride, padding = ROUTES[route]
+    args = normal(*shape, dtype=dtype), normal(size, size, shape[-1], outputs, dtype="f"), normal(outputs, dtype="f")
+
+    def exact(*args):
+        return lowering.plain(*(arg.astype(np.float64) for arg in args), stride, padding).astype(dtype)
+
+    assert max(errors(partial(lowering.fastest, stride=stride, padding=padding), exact, *args)) < bound
+
+
+@few
+@given(st.sampled_from([3, 1, 8, 9, 64, 65]), st.sampled_from([5, 1, 256]), st.sampled_from([7, 1, 512]))
+def test_dense(rows, inputs, outputs):
+    args = normal(rows, inputs), normal(inputs, outputs), normal(outputs)
+    assert max(errors(partial(project, fast=True), partial(project, fast=False), *args)) < 1e-12
+
+
+@few
+@given(sides, sides, st.sampled_from([2, 32]), st.integers(1, 3), st.integers(1, 3), st.booleans())
+def test_max_pool_sends_ties_where_lax_does(height, width, channels, size, stride, padded):
+    padding = size // 2 * padded
+    assume(min(height, width) + 2 * padding >= size)
+    x = normal(2, height, width, channels).round() - 3  # many ties, and below any zero padding
+    pool = partial(max_pool, size=size, stride=stride, padding=padding)
+    assert max(errors(pool, partial(pool, fast=False), x)) < 1e-12
+
+
+@few
+@given(sides, sides, st.integers(1, 3))
+def test_avg_pool(height, width, size):
+    assume(min(height, width) >= size)
+    pool = partial(avg_pool, size=size)
+    assert max(errors(pool, partial(pool, fast=False), normal(2, height, width, 3))) < 1e-12
+
+
+def test_activations():
+    x = np.concatenate([normal(4, 40) * 3, np.zeros((1, 40))])
+    assert max(errors(relu, jax.nn.relu, x)) == 0
+    assert max(errors(gelu, partial(jax.nn.gelu, approximate=False), x)) < 1e-12
+
+
+def batch_norm(fast, x, params):
+    stats = {"mean": jnp.zeros(x.shape[-1], x.dtype), "var": jnp.ones(x.shape[-1], x.dtype)}
+    return BatchNorm(fast=fast).apply({"params": params, "batch_stats": stats}, x, True, mutable="batch_stats")[0]
+
+
+@few
+@given(st.integers(3, 5), sides, sides)
+def test_batch_norm(batch, height, width):
+    args = normal(batch, height, width, 3) + 5, {"scale": normal(3), "bias": normal(3)}
+    assert max(errors(partial(batch_norm, True), partial(batch_norm, False), *args)) < 1e-11
+
+
+def test_batch_norm_does_not_cancel_on_a_large_mean():
+    x = np.float32([10000, 10001]).reshape(1, 2, 1, 1)
+    y = batch_norm(True, x, {"scale": np.ones(1, "f"), "bias": np.zeros(1, "f")})
+    np.testing.assert_allclose(y.ravel(), [-1, 1], rtol=1e-4)
