@@ -1,0 +1,172 @@
+"""The binary formats of the classic data sets, as published and as torchvision leaves them on disk."""
+
+import gzip
+import math
+import re
+import zlib
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from jaxvision.data.dataset import hold_out
+from jaxvision.data.pools import ArrayPool, Listing, list_arrays
+from jaxvision.errors import InputError
+
+MAX_BYTES = 4 << 30  # of one file, unpacked
+CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+STL10_CLASSES = ("airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck")
+Examples = tuple[np.ndarray, np.ndarray]  # uint8 [n, height, width, channels], and class numbers
+_AGAIN = "Download it again."
+
+
+def digits() -> Listing:
+    """scikit-learn's 1,797 digits of 8 x 8 pixels. A fixed fifth of each class is the test split."""
+    # Importing scikit-learn takes longer than training on this, so its file is read directly.
+    package = find_spec("sklearn")
+    assert package is not None and package.origin is not None
+    table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
+    images, labels = np.round(table[:, :-1] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1), table[:, -1]
+    test = hold_out(ArrayPool(images).digests, labels, 0.2)
+    return list_arrays({"train": (images[~test], labels[~test]), "test": (images[test], labels[test])})
+
+
+def read_idx(path: Path, dimensions: int) -> np.ndarray:
+    """An IDX file of unsigned bytes, gzipped or not, whatever its name says."""
+    with path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        try:
+            header = file.read(4 + 4 * dimensions)
+            if header[:4] != bytes([0, 0, 8, dimensions]) or len(header) < 4 + 4 * dimensions:
+                raise InputError(f"{path} is not an IDX file of {'labels' if dimensions == 1 else 'images'}. {_AGAIN}")
+            shape = np.frombuffer(header[4:], ">u4").tolist()
+            size, body = math.prod(shape), bytearray()
+            if not 0 < size <= MAX_BYTES:
+                raise InputError(f"{path} declares {size:,} bytes; the limits are 1 and {MAX_BYTES:,}. {_AGAIN}")
+            # Memory follows what the file holds, not what its header claims.
+            while len(body) <= size and (chunk := file.read(1 << 20)):
+                body += chunk
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{path} is truncated or damaged: {error}. {_AGAIN}") from error
+    if len(body) != size:
+        fault = f"truncated: it holds {len(body):,} of" if len(body) < size else "longer than"
+        raise InputError(f"{path} is {fault} the {size:,} bytes that its header declares. {_AGAIN}")
+    return np.frombuffer(body, np.uint8).reshape(shape)
+
+
+def read_mnist(images: Path, labels: Path) -> Examples:
+    """A pair of IDX files."""
+    return _paired(read_idx(images, 3)[..., None], read_idx(labels, 1), images, labels)
+
+
+def read_stl10(images: Path, labels: Path) -> Examples:
+    """STL-10 stores each channel column by column, and counts its classes from 1."""
+    numbers = _labels(_records(labels, 1)[:, 0].astype(np.int32), labels, first=1)
+    return _paired(_records(images, 3 * 96 * 96).reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1), numbers, images, labels)
+
+
+def read_cifar10(batches: Iterable[Path]) -> Examples:
+    """CIFAR-10's batches: `.bin` files, or the pickles that torchvision downloads."""
+    images, labels = [], []
+    for path in batches:
+        records = _records(path, 1 + 3 * 32 * 32) if path.suffix == ".bin" else _unpickle_records(path)
+        images.append(records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+        labels.append(_labels(records[:, 0], path, first=0))
+    return np.concatenate(images), np.concatenate(labels)
+
+
+def find_binary(folder: Path) -> Listing | None:
+    """The data set in `folder` or in torchvision's subfolder of it, if there is one."""
+    below = ("", "raw", "MNIST/raw", "FashionMNIST/raw", "KMNIST/raw", "stl10_binary")
+    places = [folder / name for name in (*below, "cifar-10-batches-py", "cifar-10-batches-bin")]
+    known = {
+        _IDX: _idx_folder,
+        "(train|test)_X.bin": _stl10_folder,
+        r"(data_batch_1|test_batch)(\.bin)?": _cifar_folder,
+    }
+    found = [
+        (place, read)
+        for place in places
+        if place.is_dir()
+        for pattern, read in known.items()
+        if any(re.fullmatch(pattern, path.name) for path in place.iterdir())
+    ]
+    if len(found) > 1:
+        raise InputError(f"{folder} holds several data sets. Name one: {', '.join(str(place) for place, _ in found)}.")
+    return found[0][1](found[0][0]) if found else None
+
+
+_IDX = r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?"
+
+
+def _idx_folder(folder: Path) -> Listing:
+    files = {m.group(1, 2): p for p in sorted(folder.iterdir()) if (m := re.fullmatch(_IDX, p.name)) and p.is_file()}
+    splits = {}
+    for split, stem in (("train", "train"), ("test", "t10k")):
+        images, labels = files.get((stem, "images")), files.get((stem, "labels"))
+        if images and labels:
+            splits[split] = read_mnist(images, labels)
+        elif images or labels or not files:
+            absent = f"{stem}-labels-idx1-ubyte" if images else f"{stem}-images-idx3-ubyte"
+            raise InputError(f"{folder} lacks the file {absent}. Put it there, gzipped or not.")
+    return list_arrays(splits)
+
+
+def _stl10_folder(folder: Path) -> Listing:
+    present = [split for split in ("train", "test") if (folder / f"{split}_X.bin").exists()]
+    return list_arrays({s: read_stl10(folder / f"{s}_X.bin", folder / f"{s}_y.bin") for s in present}, STL10_CLASSES)
+
+
+def cifar10_batches(folder: Path) -> dict[str, list[Path]]:
+    """The files of each split that has any."""
+    suffix = ".bin" if any(folder.glob("*_batch*.bin")) else ""
+    stems = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
+    paths = {split: [folder / (stem + suffix) for stem in names] for split, names in stems.items()}
+    return {split: files for split, files in paths.items() if any(file.exists() for file in files)}
+
+
+def _cifar_folder(folder: Path) -> Listing:
+    return list_arrays({name: read_cifar10(files) for name, files in cifar10_batches(folder).items()}, CIFAR10_CLASSES)
+
+
+def _records(path: Path, size: int) -> np.ndarray:
+    held = path.stat().st_size
+    if held > MAX_BYTES:
+        raise InputError(f"{path} has {held:,} bytes; the limit is {MAX_BYTES:,}. {_AGAIN}")
+    if held == 0 or held % size:
+        raise InputError(f"{path} is truncated: its {held:,} bytes are not whole records of {size:,}. {_AGAIN}")
+    return np.fromfile(path, np.uint8).reshape(-1, size)
+
+
+def _unpickle_records(path: Path) -> np.ndarray:
+    """Picks the labels and the pixels out of a pickle's instructions, none of which is run."""
+    import pickletools
+
+    labels: list[int] = []
+    pixels, key = b"", None
+    try:
+        for opcode, value, _ in pickletools.genops(_records(path, 1).tobytes()):
+            if isinstance(value, str | bytes):
+                value = value.encode("latin-1") if isinstance(value, str) else value
+                pixels, key = max(pixels, value, key=len), value
+            elif key == b"labels" and opcode.name.startswith("BININT"):
+                labels.append(value)  # type: ignore[arg-type]
+        return np.column_stack([np.array(labels, np.uint8), np.frombuffer(pixels, np.uint8).reshape(len(labels), 3072)])
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{path} is truncated or is not a batch of CIFAR-10. {_AGAIN}") from error
+
+
+def _labels(labels: np.ndarray, path: Path, first: int) -> np.ndarray:
+    if len(labels) == 0 or labels.min() < first or labels.max() > first + 9:
+        raise InputError(f"{path} does not hold labels from {first} to {first + 9}. {_AGAIN}")
+    return labels - first
+
+
+def _paired(images: np.ndarray, labels: np.ndarray, image_path: Path, label_path: Path) -> Examples:
+    if len(images) != len(labels):
+        raise InputError(
+            f"{image_path} has {len(images):,} images, but {label_path} has {len(labels):,} labels. "
+            "One is truncated or belongs to another split; download both again."
+        )
+    return images, labels

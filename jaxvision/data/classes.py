@@ -1,0 +1,92 @@
+"""Turns the labels that a reader found into class numbers."""
+
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxvision.data.pools import Listing
+from jaxvision.errors import InputError
+
+log = logging.getLogger(__name__)
+MAX_CLASSES = 1_000_000
+Numbered = tuple[tuple[str, ...], dict[str, np.ndarray]]
+
+
+def number_classes(name: str, listing: Listing, wanted: Sequence[str] | int | None) -> Numbered:
+    """The class names, and each split's int32 labels. See `open_dataset` for `wanted`."""
+    numbered = all(isinstance(labels, np.ndarray) for labels in listing.labels.values())
+    own, labels = _from_numbers(name, listing) if numbered else _from_text(name, listing, strict=wanted is None)
+    if wanted is None:
+        return own, labels
+    used = np.unique(np.concatenate(list(labels.values()))).tolist()
+    names = tuple(map(str, range(wanted) if isinstance(wanted, int) else wanted))
+    counts = Counter(map(_composed, names))
+    index = {_composed(label): number for number, label in enumerate(names)}
+    absent = [own[number] for number in used if own[number] not in index]
+    numerals = all(_is_numeral(own[number]) and int(own[number]) < len(names) for number in used)
+
+    if not absent:
+        if twice := [own[number] for number in used if counts[own[number]] > 1]:
+            raise InputError(f"Several classes are called {_some(twice)}. Label {name} by class number instead.")
+        table = [index.get(label, -1) for label in own]
+    elif isinstance(wanted, int) and numbered and len(own) == wanted:
+        return own, labels
+    elif numerals and not any(map(_is_numeral, names)):
+        log.warning("The labels of %s are not names of classes, so they are read as class numbers.", name)
+        table = [int(label) if _is_numeral(label) else -1 for label in own]
+    elif isinstance(wanted, int):
+        raise InputError(
+            f"{name} has the labels {_some(absent)}, but the model's {wanted} classes have no names. "
+            "Give their names, in the model's order, with --class-names."
+        )
+    else:
+        raise InputError(
+            f"{name} has the labels {_some(absent)}, which are not among the classes {_some(names)}. "
+            "Correct the labels, or give other names with --class-names."
+        )
+    return names, {split: np.array(table, np.int32)[numbers] for split, numbers in labels.items()}
+
+
+def _from_numbers(name: str, listing: Listing) -> Numbered:
+    every = np.concatenate(list(listing.labels.values()))
+    limit = len(listing.class_names) or MAX_CLASSES
+    if every.min() < 0 or every.max() >= limit:
+        raise InputError(
+            f"{name} has labels from {every.min()} to {every.max()}, but class numbers run from 0 to {limit - 1:,}. "
+            "Leave unlabelled images out."
+        )
+    names = tuple(map(_composed, listing.class_names or map(str, range(int(every.max()) + 1))))
+    return names, {split: np.asarray(labels, np.int32) for split, labels in listing.labels.items()}
+
+
+def _from_text(name: str, listing: Listing, strict: bool) -> Numbered:
+    """Sorts as text, as torchvision does, except that the labels 0 to n - 1 are their own numbers."""
+    texts = {split: [_composed(str(label)) for label in labels] for split, labels in listing.labels.items()}
+    found = set().union(*texts.values())
+    if strict and "train" in texts and (untrained := found - set(texts["train"])):
+        raise InputError(
+            f"{name} has no training image for the labels {_some(sorted(untrained))}, which its other splits use. "
+            f"The training labels are {_some(sorted(found - untrained))}. Correct the spelling or add images."
+        )
+    numerals = tuple(map(str, range(len(found))))
+    names = numerals if found == set(numerals) else tuple(sorted(found))
+    index = {label: number for number, label in enumerate(names)}
+    return names, {split: np.array([index[label] for label in labels], np.int32) for split, labels in texts.items()}
+
+
+def _composed(text: str) -> str:
+    """macOS spells an accented letter in a folder's name as two characters, where a keyboard types one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _is_numeral(text: str) -> bool:
+    return re.fullmatch("0|[1-9][0-9]{0,8}", text) is not None
+
+
+def _some(labels: Iterable[str]) -> str:
+    shown = [f"{label!r:.40}" for label in labels]
+    return ", ".join(shown[:10]) + (f" and {len(shown) - 10:,} more" if len(shown) > 10 else "")

@@ -1,0 +1,109 @@
+"""A data set as training and evaluation see it, whatever it was read from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxvision.data.cache import Keys, Rows, digest
+from jaxvision.data.pools import Listing, Pool, RowNumbers
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+from jaxvision.files import PathLike, atomic
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Some rows of a pool of images, and their class numbers."""
+
+    pool: Pool = field(repr=False)
+    rows: RowNumbers = field(repr=False)
+    labels: Int[np.ndarray, " n"]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def images(self, preprocess: Preprocess) -> Rows:
+        """uint8 `[n, side, side, channels]`, ready for `preprocess`; grey arrays keep their one channel.
+
+        Files are decoded once, into the cache, and come as a `DiskArray`, which `np.asarray` brings into memory.
+        If an image is missing or broken, one `InputError` lists every such image of the data set.
+        """
+        return self.pool.load(self.rows, preprocess)
+
+    @property
+    def names(self) -> list[str]:
+        """Each image's path or, if it is not a file, its number."""
+        return [self.pool.name(row) for row in self.rows.tolist()]
+
+    @property
+    def digests(self) -> Keys:
+        """A hash of each image's content."""
+        return self.pool.digests[self.rows]
+
+    def select(self, which: np.ndarray | slice) -> "Split":
+        """The examples that a mask, a slice or an array of indices picks."""
+        return replace(self, rows=self.rows[which], labels=self.labels[which])
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Labelled images in splits. `open_dataset` makes one."""
+
+    name: str
+    class_names: tuple[str, ...]
+    splits: Mapping[str, Split]  # those of "train", "val" and "test" that have images
+    held_out: bool  # whether "val" was taken out of the training images
+    skipped: tuple[str, ...]  # a line for each unusable image that was left out
+    listing: Listing = field(repr=False)
+
+    def split(self, name: str) -> Split:
+        """A split by name. "all" joins them."""
+        if name == "all" and self.splits:
+            parts = self.splits.values()
+            rows, labels = np.concatenate([p.rows for p in parts]), np.concatenate([p.labels for p in parts])
+            return Split(self.listing.pool, rows, labels).select(rows.argsort())
+        if name not in self.splits:
+            raise InputError(f"{self.name} has no {name!r} images. Its splits are: {', '.join(self.splits)}.")
+        return self.splits[name]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes if an image, a label, a class name or the order does, but not if the data set is moved."""
+        parts = [(name, digest(split.digests), digest(split.labels)) for name, split in self.splits.items()]
+        return digest(ascii((self.class_names, parts)).encode()).hex()
+
+    def save_membership(self, path: PathLike) -> None:
+        """Records which images are for training, by content, for `open_dataset(..., membership=path)`."""
+        with atomic(Path(path)) as draft, draft.open("wb") as file:
+            np.save(file, np.unique(self.split("train").digests))
+
+
+def read_membership(path: PathLike) -> Keys:
+    """The digests that `Dataset.save_membership` wrote."""
+    try:
+        saved = np.lib.format.open_memmap(path, mode="r")  # checks the header against the size of the file
+        if saved.dtype != np.uint64 or saved.ndim != 1:
+            raise ValueError("it holds another kind of array")
+    except ValueError as error:
+        raise InputError(f"{path} is not a record of training images: {error}. Restore it from a copy.") from error
+    return np.array(saved)
+
+
+def hold_out(digests: Keys, labels: np.ndarray, fraction: float) -> Bool[np.ndarray, " n"]:
+    """Marks `fraction` of each class: at least one image, but never the last.
+
+    The images with the lowest digests are taken. So the choice depends on no seed, file name or order, copies of an
+    image land on the same side, and adding images moves few others.
+    """
+    unique, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    _, classes, counts = np.unique(labels[first], return_inverse=True, return_counts=True)
+    quota = np.minimum(np.maximum(np.round(counts * fraction), fraction > 0), counts - 1)
+    rank = np.empty(len(unique), np.int64)
+    rank[classes.argsort(kind="stable")] = np.arange(len(unique)) - np.repeat(counts.cumsum() - counts, counts)
+    return (rank < quota[classes])[inverse]

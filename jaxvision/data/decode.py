@@ -1,0 +1,221 @@
+"""Image files to uint8 arrays, by Pillow. Training, evaluation and prediction all come through here."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import ExifTags, Image
+
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.errors import InputError
+from jaxvision.files import PathLike
+
+MAX_PIXELS = 256_000_000
+# HEIC is listed although Pillow needs a plug-in for it: such photographs must be reported, not passed over.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".jfif", ".jpe"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "HEIF")  # none starts another program
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LARGE = 32_000_000  # pixels; such images take turns, or every thread could hold a gigabyte
+_large_turn = threading.Lock()
+_LISTED = 200
+
+Picture = PathLike | bytes | Image.Image | np.ndarray
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class BadImage(InputError):
+    """Why an image cannot be used. Whoever catches it adds the name."""
+
+
+def load_images(pictures: Sequence[Picture], preprocess: Preprocess) -> UInt8[np.ndarray, "n side side channels"]:
+    """Decodes, resizes and crops files, PIL images or uint8 arrays. One error lists every unusable one."""
+    images = np.empty((len(pictures), preprocess.side, preprocess.side, preprocess.channels), np.uint8)
+    faults = []
+    for number, result in enumerate(in_threads(lambda picture: load_image(picture, preprocess), pictures)):
+        if isinstance(result, BadImage):
+            picture = pictures[number]
+            faults.append(f"{picture if isinstance(picture, str | os.PathLike) else f'image {number}'}: {result}")
+        else:
+            images[number] = result
+    if faults:
+        raise unusable(faults, "Replace them or leave them out.")
+    return images
+
+
+def load_image(picture: Picture, preprocess: Preprocess) -> UInt8[np.ndarray, "side side channels"]:
+    """One image as the host delivers it. Raises `BadImage`."""
+    if preprocess.channels not in (1, 3):
+        raise InputError(f"Images have 1 or 3 channels, but this model takes {preprocess.channels}.")
+    return with_image(picture, lambda image: _fit(image, preprocess))
+
+
+def open_image(picture: Picture) -> Image.Image:
+    """The whole image, upright, in mode L or RGB. Raises `BadImage`."""
+    return with_image(picture, Image.Image.copy)
+
+
+def with_image(picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
+    """Calls `use` on the upright L or RGB image or, without `decode`, on just its header. Raises `BadImage`."""
+    with ExitStack() as stack:
+        try:
+            image = _open(picture, stack)
+            if not 0 < image.width * image.height <= MAX_PIXELS:
+                raise BadImage(f"it has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
+            if decode:
+                if image.width * image.height > _LARGE:
+                    stack.enter_context(_large_turn)
+                image.load()
+                image = _upright(image, _eight_bit(image))
+        except BadImage:
+            raise
+        except Exception as error:  # Pillow's parsers raise anything from SyntaxError to struct.error
+            cause = getattr(error, "strerror", None) or f"it is damaged ({error or type(error).__name__})"
+            raise BadImage(cause) from error
+        return use(image)
+
+
+def find_images(paths: Iterable[PathLike]) -> list[Path]:
+    """Files as given and, in sorted order, the images anywhere inside folders."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+        inside = [Path(file) for file in walk_images(path)] if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path} holds no images. These endings count: {' '.join(SUFFIXES)}.")
+        found += inside
+    return found
+
+
+def entries(folder: PathLike) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, less those that an operating system or a notebook left there."""
+    with os.scandir(folder) as listing:
+        kept = [e for e in listing if not e.name.startswith(".") and e.name not in ("__MACOSX", "@eaDir")]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def walk_images(folder: PathLike, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every image under `folder`, in sorted order. Links are followed, but not in a circle."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in entries(folder):
+            if entry.is_dir():
+                yield from walk_images(entry.path, (*above, real))
+            elif entry.name.lower().endswith(SUFFIXES):
+                yield entry.path
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result | BadImage]:
+    """Each item's result, or its `BadImage`, in order. Pillow releases the GIL, so threads scale and nothing forks."""
+
+    def attempt(item: Item) -> Result | BadImage:
+        try:
+            return work(item)
+        except BadImage as fault:
+            return BadImage(str(fault))  # without the traceback, which would keep the pixels alive
+
+    threads = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    chunk = min(16, len(items) // (4 * threads) + 1)
+    pending: deque[Future[list[Result | BadImage]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), chunk):
+            pending.append(pool.submit(list, map(attempt, items[start : start + chunk])))
+            if len(pending) > 2 * threads:  # bounds both the memory and the wait after Ctrl-C
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+
+def unusable(faults: Sequence[str], remedy: str) -> InputError:
+    """One error for many unusable images."""
+    lines = [*faults[:_LISTED], *([f"and {len(faults) - _LISTED:,} more"] if len(faults) > _LISTED else [])]
+    count = "1 image" if len(faults) == 1 else f"{len(faults):,} images"
+    return InputError("\n  ".join([f"{count} cannot be used:", *lines]) + f"\n{remedy}")
+
+
+def _open(picture: Picture, stack: ExitStack) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return picture
+    if isinstance(picture, bytes):
+        return _identify(BytesIO(picture))
+    if isinstance(picture, str | os.PathLike):
+        if not Path(picture).is_file():
+            raise BadImage("there is no such file")
+        return _identify(stack.enter_context(Path(picture).open("rb")))
+    array = np.asarray(picture)
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise BadImage(f"it is {array.dtype} of shape {list(array.shape)}, not uint8 [height, width, channels]")
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _identify(file: IO[bytes]) -> Image.Image:
+    """`Image.open`, less its pixel limit: that is a global setting, and real photographs exceed it."""
+    start = file.read(16)
+    file.seek(0)
+    for load_plugins in (Image.preinit, Image.init):
+        load_plugins()
+        for factory, accept in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+            if accept and accept(start) is True:
+                return factory(file, "")
+    if start[4:8] == b"ftyp":
+        raise BadImage("it is HEIC or a video, which Pillow does not read; export it as JPEG")
+    raise BadImage("it is not an image in a known format" if start else "the file is empty")
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise BadImage("its pixels are 32-bit numbers of unknown range; save it with 8 or 16 bits")
+        return Image.fromarray((values >> 8).astype(np.uint8))  # `convert` would clip
+    if image.has_transparency_data:
+        image, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _upright(original: Image.Image, image: Image.Image) -> Image.Image:
+    turn: Any = None
+    with suppress(Exception):  # damaged metadata counts as upright
+        turn = _UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _fit(image: Image.Image, preprocess: Preprocess) -> UInt8[np.ndarray, "side side channels"]:
+    """torchvision's `Resize` and `CenterCrop`, to the bit: the longer side rounds down, the offset half to even."""
+    side, target = preprocess.side, preprocess.resize or (preprocess.side, preprocess.side)
+    if isinstance(target, int):
+        longer = int(target * max(image.size) / min(image.size))
+        target = (longer, target) if image.width <= image.height else (target, longer)
+    height, width = target
+    whole: Callable[[float], int] = round if preprocess.crop_rounding == "even" else int
+    top, left = whole((height - side) / 2), whole((width - side) / 2)
+    resample = Image.Resampling[preprocess.interpolation.upper()]
+    if preprocess.channels == 1:
+        image = image.convert("L")
+    if height * width > _LARGE:  # a sliver would grow without bound, so only its middle is resized
+        x, y = image.width / width, image.height / height
+        image = image.resize((side, side), resample, (left * x, top * y, (left + side) * x, (top + side) * y))
+    else:
+        image = image.resize((width, height), resample).crop((left, top, left + side, top + side))
+    return np.broadcast_to(np.asarray(image).reshape(side, side, -1), (side, side, preprocess.channels))
