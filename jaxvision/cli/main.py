@@ -7,9 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-import tyro
-
-from jaxvision.cli.process import set_up_process
+from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.errors import InputError
 from jaxvision.reports.text import printable
 
@@ -31,7 +29,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs one command and exits: 0 on success, 1 on a failed check, 2 on a user's mistake."""
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        restart_with_allocator()
+        argv = sys.argv[1:]
     parser = argparse.ArgumentParser(
         prog="jaxvision",
         description="Image classifiers in JAX and Flax, proven equal to PyTorch.",
@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="COMMAND --help lists its flags")
     name = parser.parse_args(argv[:1] or ["--help"]).command
+    import tyro  # only now: the lines above may end the process
+
     command = import_module(f"jaxvision.cli.{name}")
     flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
     try:

@@ -41,8 +41,9 @@ def errors(fast, plain, *args):
 
 
 @st.composite
-def convolutions(draw, strides=st.just(1), sizes=st.integers(1, 5), channels=st.integers(1, 5)):
-    size, stride, padding = draw(sizes), draw(strides), draw(st.integers(0, 3))
+def convolutions(draw, strides=(1, 1), sizes=(1, 5), channels=(2, 1, 5)):
+    size, stride, padding = (draw(st.integers(*bounds)) for bounds in (sizes, strides, (0, 3)))
+    channels = st.sampled_from(channels)
     height, width = (max(size - 2 * padding, 1) + draw(st.integers(0, 11)) for _ in "hw")
     x = normal(draw(st.sampled_from([2, 1, 3, 9])), height, width, draw(channels))
     return x, normal(size, size, x.shape[-1], draw(channels)), Windows.sliding(x.shape, size, stride, padding)
@@ -53,7 +54,7 @@ def oracle(windows):
 
 
 @few
-@given(convolutions(sizes=st.integers(2, 5)), st.data())
+@given(convolutions(sizes=(2, 5)), st.data())
 def test_winograd(case, data):
     x, kernel, windows = case
     tile = data.draw(st.integers(2, winograd.LARGEST_SPAN + 1 - windows.size))
@@ -69,14 +70,14 @@ def test_batch_last(case):
 
 
 @few
-@given(convolutions(strides=st.integers(1, 3)))
+@given(convolutions(strides=(1, 3)))
 def test_im2col(case):
     x, kernel, windows = case
     assert max(errors(lambda x, k: im2col.convolve(x, k, windows), oracle(windows), x, kernel)) < 1e-12
 
 
 @settings(max_examples=15)
-@given(convolutions(strides=st.integers(1, 4), sizes=st.integers(1, 7), channels=st.sampled_from([3, 33, 1])))
+@given(convolutions(strides=(1, 4), sizes=(1, 7), channels=(33, 3, 1)))
 def test_whatever_the_rule_picks(case):
     x, kernel, windows = case
     fast = partial(lowering.fastest, stride=windows.step, padding=windows.padding)

@@ -1,0 +1,1 @@
+"""jaxvision beside PyTorch at its best. Run `python -m scripts.benchmark --help` in the checkout."""

@@ -1,0 +1,71 @@
+"""jaxvision's side of the step benchmark: the public train step and the public forward pass."""
+
+import json
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxvision as jv
+from jaxvision.layers.backend import jit
+from jaxvision.models.stages import blank_images
+from jaxvision.summary import forward_flops
+from scripts.benchmark.worker import Case, Side
+
+
+def prepare(case: Case, mode: str) -> Side:
+    """`mode` is "jax", or "jax-float32" to run in float32 whatever precision the other side uses."""
+    assert jax.default_backend() == case.device, f"JAX runs on the {jax.default_backend()}"
+    model = jv.create_model(case.model, num_classes=10, dtype="float32" if mode == "jax-float32" else case.dtype)
+    steps = 50 if (case.device, case.work, case.model) == ("gpu", "train", "lenet5") else 1
+    random = np.random.default_rng(0)
+    images = jnp.asarray(random.standard_normal(blank_images(model, case.batch).shape, np.float32))
+    labels = jnp.asarray(random.integers(10, size=case.batch, dtype=np.int32))
+    key, optimizer = jax.random.key(0, impl="rbg"), optax.adam(1e-5)
+
+    def device_bytes() -> int:
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+
+    if case.work == "infer":
+        variables, forward = jit(model.init)(key, images), jit(model.apply)
+        return Side(lambda: forward(variables, images), jax.block_until_ready, device_bytes)
+
+    state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
+    step = jv.make_train_step(model, optimizer)
+    if steps > 1:  # as the training loop runs small models on a GPU
+        one = step
+        step = jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)), donate_argnums=0)
+        images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
+
+    def run() -> Any:
+        nonlocal state
+        state, metrics = step(state, images, labels)
+        return metrics
+
+    return Side(run, jax.block_until_ready, device_bytes, steps)
+
+
+def facts(case: Case) -> dict[str, Any]:
+    flops = forward_flops(jv.create_model(case.model, num_classes=10)) * (3 if case.work == "train" else 1)
+    return {"version": f"jax {jax.__version__}", "flops_per_image": flops}
+
+
+def matrix_rate(dtype: str) -> float:
+    """FLOP/s of a large matrix product: the limit of any direct method."""
+    n = 2048 if jax.default_backend() == "cpu" else 8192
+    a = jax.random.normal(jax.random.key(0), (n, n), dtype)
+    product = jax.jit(lambda a: jnp.dot(a, a, precision="highest", preferred_element_type=jnp.float32))
+    times = []
+    for _ in range(10):
+        start = time.perf_counter()
+        jax.block_until_ready([product(a) for _ in range(3)])
+        times.append((time.perf_counter() - start) / 3)
+    return 2 * n**3 / min(times)
+
+
+if __name__ == "__main__":
+    rates = {dtype: matrix_rate(dtype) for dtype in ("float32", "bfloat16")}
+    print(json.dumps({"device": jax.default_backend(), "kind": jax.devices()[0].device_kind, "matrix_rate": rates}))

@@ -1,0 +1,109 @@
+"""The step benchmark: every side of a row waits in its own process, and they take turns."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from scripts.benchmark.worker import Case
+
+Row = dict[str, Any]
+TRAINING_BATCH = {
+    "cpu": {"lenet5": 64, "alexnet": 32, "vgg16": 4, "vit_b16": 4, "resnet50": 8},
+    "gpu": {"lenet5": 128, "alexnet": 256, "vgg16": 64, "vit_b16": 128, "resnet50": 128},
+}
+
+
+def cases(device: str, models: tuple[str, ...], batch: int | None) -> Iterator[Case]:
+    """Every row. `batch` replaces the standard sizes."""
+    dtypes = ("float32", "bfloat16") if device == "cpu" else ("bfloat16",)
+    for model in models:
+        for dtype in dtypes:
+            yield Case("train", model, batch or TRAINING_BATCH[device].get(model, 32), dtype, device)
+        for size in [batch] if batch else [1, 32]:
+            yield Case("infer", model, size, dtypes[0], device)
+
+
+def modes(case: Case) -> list[str]:
+    ours = ["jax", "jax-float32"] if (case.device, case.dtype) == ("cpu", "bfloat16") else ["jax"]
+    return [*ours, *(["eager"] if case.device == "cpu" else []), "channels-last", "compile"]
+
+
+def measure(group: list[Case], rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Iterator[Row]:
+    """Prepares all sides of these rows at once, and times them only when all are idle."""
+    with ExitStack() as stack:
+        workers = {case: {mode: stack.enter_context(_start(case, mode)) for mode in modes(case)} for case in group}
+        sides = {case: {mode: _reply(worker) for mode, worker in workers[case].items()} for case in group}
+        for case in group:
+            for _ in range(rounds):
+                for mode, worker in workers[case].items():
+                    print(seconds, file=worker.stdin, flush=True)
+                    reply = _reply(worker)
+                    sides[case][mode].setdefault("rates", []).append(reply["images_per_second"])
+                    sides[case][mode]["peak_bytes"] = reply["peak_bytes"]
+            yield _row(case, sides[case], matrix_rate)
+
+
+def _start(case: Case, mode: str) -> subprocess.Popen[str]:
+    command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:
+    assert worker.stdout is not None
+    if not (line := worker.stdout.readline()):
+        raise subprocess.CalledProcessError(worker.wait(), worker.args)
+    return json.loads(line)
+
+
+def _row(case: Case, sides: dict[str, Any], matrix_rate: dict[str, float]) -> Row:
+    rate = {mode: statistics.median(side["rates"]) for mode, side in sides.items()}
+    ours, theirs = (
+        max((m for m in sides if m.startswith("jax") == jax), key=rate.__getitem__) for jax in (True, False)
+    )
+    ratios = [a / b for a, b in zip(sides[ours]["rates"], sides[theirs]["rates"], strict=True)]
+    limit = matrix_rate["float32" if ours == "jax-float32" else case.dtype] / sides[ours]["flops_per_image"]
+    return {
+        **asdict(case),
+        "ours": ours,
+        "theirs": theirs,
+        "ratio": statistics.median(ratios),
+        "spread": [min(ratios), max(ratios)],
+        "share_of_matrix_rate": rate[ours] / limit,
+        "sides": {mode: {**side, "rate": rate[mode]} for mode, side in sides.items()},
+    }
+
+
+HEADER = [
+    "Work",
+    "Model",
+    "Batch",
+    "Precision",
+    "Ours, images/s",
+    "PyTorch, images/s",
+    "Ratio (range)",
+    "Share of matrix rate",
+    "Peak MB, ours / PyTorch",
+    "First step s, ours / PyTorch",
+]
+
+
+def cells(row: Row) -> list[str]:
+    ours, theirs = row["sides"][row["ours"]], row["sides"][row["theirs"]]
+
+    def figure(rate: float) -> str:
+        return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+    return [
+        *(str(row[key]) for key in ("work", "model", "batch", "dtype")),
+        figure(ours["rate"]) + (" (float32)" if row["ours"] == "jax-float32" else ""),
+        f"{figure(theirs['rate'])} ({row['theirs']})",
+        "**{:.2f}** ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
+        f"{row['share_of_matrix_rate']:.0%}",
+        f"{ours['peak_bytes'] / 1e6:,.0f} / {theirs['peak_bytes'] / 1e6:,.0f}",
+        f"{ours['first_step_seconds']:.0f} / {theirs['first_step_seconds']:.0f}",
+    ]

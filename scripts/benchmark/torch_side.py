@@ -1,0 +1,66 @@
+"""PyTorch's side of the step benchmark, written to win."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+import torch_ref
+from scripts.benchmark.worker import Case, Side
+
+
+def prepare(case: Case, mode: str) -> Side:
+    """`mode` is "eager", "channels-last" or "compile". All fuse the optimiser, and on a GPU replay a CUDA graph."""
+    gpu, train = case.device == "gpu", case.work == "train"
+    device, dtype = "cuda" if gpu else "cpu", getattr(torch, case.dtype)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # float32 means float32 on both sides
+    torch._inductor.config.freezing = not train  # folds BatchNorm and prepacks the weights
+
+    with torch.device(device):
+        module = torch_ref.create_model(case.model, num_classes=10).train(train)
+        size = module.options["image_size"]
+        images = torch.randn(case.batch, module.options["in_channels"], size, size)
+        labels = torch.randint(10, (case.batch,))
+    if mode != "eager":
+        module, images = module.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
+    if not train:
+        module, images = module.to(dtype), images.to(dtype)  # cast once, not on every call
+
+    def loss(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+            return torch.nn.functional.cross_entropy(module(images), labels)
+
+    forward: Callable[..., torch.Tensor] = loss if train else module
+    if mode == "compile":
+        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+    optimizer = torch.optim.Adam(module.parameters(), 1e-5, fused=True, capturable=gpu)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        forward(images, labels).backward()
+        optimizer.step()
+
+    run = step if train else torch.no_grad()(lambda: forward(images))
+    if not gpu:
+        return Side(run, lambda _: None, int)
+    return Side(graphed(run), lambda _: torch.cuda.synchronize(), torch.cuda.max_memory_allocated)
+
+
+def graphed(run: Callable[[], Any]) -> Callable[[], None]:
+    """All of `run`, optimiser included, as one CUDA graph."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for _ in range(3):
+            run()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()  # cuDNN's trials are not part of a step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return lambda _keep_alive=run: graph.replay()  # the graph reads tensors that only `run` refers to
+
+
+def facts(case: Case) -> dict[str, Any]:
+    return {"version": f"torch {torch.__version__}"}

@@ -1,0 +1,61 @@
+"""One side of one row, in a process of its own. It prepares, then times a round for each line on standard input."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    """What both sides compute: 10 classes, random inputs, and in training Adam with dropout on."""
+
+    work: str  # "train" or "infer"
+    model: str
+    batch: int
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Side:
+    """A prepared program."""
+
+    run: Callable[[], Any]  # may return before the device has finished
+    wait: Callable[[Any], Any]
+    device_bytes: Callable[[], int]
+    steps: int = 1  # in each call of `run`
+
+
+def serve(case: Case, mode: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    library = import_module("scripts.benchmark." + ("jax_side" if mode.startswith("jax") else "torch_side"))
+    start = time.perf_counter()
+    side = library.prepare(case, mode)
+
+    def seconds_per_call(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = side.run()
+        side.wait(result)
+        return (time.perf_counter() - start) / calls
+
+    seconds_per_call(1)
+    first = time.perf_counter() - start
+    seconds_per_call(1)
+    print(json.dumps({"first_step_seconds": first, **library.facts(case)}), file=replies)
+    for line in sys.stdin:
+        calls = max(1, round(float(line) / seconds_per_call(1)))  # this call also refills the caches
+        rate = case.batch * side.steps / seconds_per_call(calls)
+        peak = side.device_bytes() if case.device == "gpu" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        print(json.dumps({"images_per_second": rate, "peak_bytes": peak}), file=replies)
+
+
+if __name__ == "__main__":
+    serve(Case(**json.loads(sys.argv[1])), sys.argv[2])
