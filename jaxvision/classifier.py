@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision.convert.saved import eval_mode, make_config, write_model
+from jaxvision.data.decode import find_images, load_images
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.files import PathLike, refuse_existing
@@ -61,9 +62,9 @@ class Classifier:
         if not isinstance(model, Network):
             return
         self._check_class_count(model.num_classes)
-        if preprocess and (preprocess.size, len(preprocess.mean)) != (model.image_size, model.in_channels):
+        if preprocess and (preprocess.size, preprocess.channels) != (model.image_size, model.in_channels):
             raise InputError(
-                f"The preprocessing gives {preprocess.size}-pixel images of {len(preprocess.mean)} channels, but the "
+                f"The preprocessing gives {preprocess.size}-pixel images of {preprocess.channels} channels, but the "
                 f"model has image_size={model.image_size} and in_channels={model.in_channels}. Make them agree."
             )
 
@@ -95,21 +96,19 @@ class Classifier:
 
     def predictions(self, paths: PathLike | Iterable[PathLike], top_k: int = 5) -> Iterator[Prediction]:
         """`predict`, one image at a time. The next batch is decoded while the model works on this one."""
-        from jaxvision.data.decode import find_images, load_images
-
         preprocess = self.require_preprocess()
         if top_k < 1:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
         files = find_images([paths] if isinstance(paths, str | os.PathLike) else list(paths))
         size = _batch_size(len(files), preprocess.size)
-        forward = self._compiled("__call__", preprocess)
+        forward, variables = self._compiled("__call__", preprocess), jax.device_put(self.variables)
         with ThreadPoolExecutor(1) as decoder:
             upcoming = decoder.submit(load_images, files[:size], preprocess)
             for start in range(0, len(files), size):
                 images = upcoming.result()
                 if following := files[start + size : start + 2 * size]:
                     upcoming = decoder.submit(load_images, following, preprocess)
-                logits = forward(self._placed, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3))
+                logits = forward(variables, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3))
                 for file, row in zip(files[start : start + size], np.asarray(logits, np.float64), strict=False):
                     yield {"path": str(file), "top": self._likeliest(row, top_k)}
 
@@ -130,12 +129,7 @@ class Classifier:
             )
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((images, self.variables))):
             return _forward(self.model, method, None)(self.variables, images)  # the caller's program compiles it
-        return self._compiled(method, None)(self._placed, images)
-
-    @cached_property
-    def _placed(self) -> Variables:
-        """NumPy weights would otherwise travel to the device on every call."""
-        return jax.device_put(self.variables)
+        return self._compiled(method, None)(self.variables, images)
 
     @cached_property
     def _compiled(self) -> Callable[[str, Preprocess | None], Any]:

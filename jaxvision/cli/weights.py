@@ -60,19 +60,24 @@ class SourceFlags:
     module_args: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}"
     """Keyword arguments for --module, such as '{"num_classes": 10}'."""
 
+    def options(self) -> dict[str, Any]:
+        """The model options among the flags that were given."""
+        given = {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
+        return given | dict(map(parse_option, self.option))
+
     def load_from(self, source: str, **options: Any) -> "Classifier":
         """`jaxvision.load` with these flags. `options` are further keyword arguments for it."""
         from jaxvision.convert.documents import parse_json
         from jaxvision.porting import load
 
-        given = {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
-        given |= dict(map(_parse_option, self.option))
+        given = self.options()
         if self.module:
             from jaxvision.porting.script import build_module
 
             given["module"] = build_module(self.module, parse_json(self.module_args, "--module-args"))
         given |= {"model": self.model, "subtree": self.subtree, "preprocess": self.preprocess}
-        return self._with_preprocess(load(source, **given | {"class_names": self._names()} | options))
+        given["class_names"] = self._names()
+        return self._with_preprocess(load(source, **given | options))
 
     def _names(self) -> str | list[str] | None:
         if self.class_names in (None, "imagenet"):
@@ -95,7 +100,7 @@ class SourceFlags:
         for name in {"mean", "std"} & changes.keys():
             changes[name] *= classifier.model.in_channels if len(changes[name]) == 1 else 1
         if classifier.preprocess:
-            crop = {"crop": None} if "pad" in changes else {}
+            crop: dict[str, Any] = {"crop": None} if "pad" in changes else {}
             return replace(classifier, preprocess=replace(classifier.preprocess, **changes, **crop))
         if not (self.mean and self.std):
             raise InputError("These weights bring no preprocessing to change. Pass both --mean and --std.")
@@ -113,7 +118,7 @@ class WeightsFlags(SourceFlags):
         return self.load_from(self.weights, **options)
 
 
-def _parse_option(text: str) -> tuple[str, Any]:
+def parse_option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--option takes NAME=VALUE, such as lrn=true, not {text!r}.")

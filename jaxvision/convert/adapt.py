@@ -70,7 +70,7 @@ def _for_channels(kernel: Float[Array, "h w inputs outputs"], channels: int) -> 
 
 def adapt_preprocess(preprocess: Preprocess, model: Network) -> Preprocess:
     """The same share of the image and the same statistics, at the model's size and number of channels."""
-    if len(preprocess.mean) != model.in_channels:
+    if preprocess.channels != model.in_channels:
         mean, std = ((float(np.mean(values)),) * model.in_channels for values in (preprocess.mean, preprocess.std))
         preprocess = replace(preprocess, mean=mean, std=std)
     if preprocess.size == model.image_size:

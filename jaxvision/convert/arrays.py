@@ -17,19 +17,16 @@ State = dict[str, np.ndarray]
 
 def owned(array: np.ndarray) -> np.ndarray:
     """A row-major copy that shares no memory with `array`."""
-    if array.ndim != 2 or array.flags.c_contiguous:
-        return np.array(array, order="C")
-    # NumPy transposes a large matrix with a cache miss per element. Strips of columns stay in the cache.
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[1], 64):
-        copy[:, start : start + 64] = array[:, start : start + 64]
-    return copy
+    return np.array(array, order="C")
 
 
 def on_device(array: np.ndarray) -> jax.Array:
     """A finished copy on the default device, with half precision widened to float32."""
-    wide = array.astype(np.float32) if is_float(array) and array.itemsize < 4 else array
-    return jax.device_put(wide, may_alias=False).block_until_ready()
+    if is_float(array) and array.itemsize < 4:
+        array = array.astype(np.float32)
+    # On a CPU, `device_put` may share a contiguous array's memory, even with `may_alias=False`. It copies any other,
+    # and transposes four times as fast as `jnp.array` in half the memory.
+    return jax.device_put(array.copy() if array.flags.c_contiguous else array).block_until_ready()
 
 
 def is_float(array: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""What a source says about its weights, and ImageNet's conventions."""
+"""What a source says about its weights, and checks for reading that from its config."""
 
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -6,8 +6,6 @@ from typing import Any
 
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,6 @@ class Description:
 def imagenet_names() -> list[str]:
     """The 1,000 classes of ILSVRC-2012, each by its first WordNet name, in the order that every library uses."""
     return files(__package__).joinpath("imagenet.txt").read_text("utf-8").splitlines()
-
-
-def imagenet_preprocess(size: int) -> Preprocess:
-    return Preprocess(size, IMAGENET_MEAN, IMAGENET_STD, resize=size * 256 // 224)
 
 
 def require(settings: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:

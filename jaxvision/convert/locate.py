@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -52,12 +53,16 @@ def on_hub(name: str) -> Fetch:
 
 
 def _download(repository: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.utils import httpx
 
     try:
         cached = try_to_load_from_cache(repository, filename, revision=revision)
         if re.fullmatch("[0-9a-f]{40}", revision or "") and not isinstance(cached, str | None):
             return None  # the cache remembers that this commit has no such file
+        if cached is None:  # with no network this fails at once, where the download would retry for half a minute
+            with suppress(OSError, httpx.ReadTimeout):
+                get_hf_file_metadata(hf_hub_url(repository, filename, revision=revision))
         return Path(hf_hub_download(repository, filename, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
@@ -65,7 +70,7 @@ def _download(repository: str, filename: str, revision: str | None) -> Path | No
         raise InputError("This repository is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"This repository has no revision {revision!r}. Check its spelling.") from error
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError, errors.HTTPError) as error:
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError, httpx.HTTPError) as error:
         # A refusal may also arrive as the cause of "not found in the local cache".
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):

@@ -6,8 +6,10 @@ every class and function that a pickle names becomes an inert `Record`, and only
 
 import io
 import math
+import mmap
 import pickle
 import pickletools
+import re
 import struct
 import zipfile
 import zlib
@@ -23,7 +25,6 @@ import numpy as np
 
 from jaxvision.errors import InputError
 
-LARGEST_PICKLE = 256 << 20  # bytes of structure and metadata; tensors lie outside it
 MOST_OBJECTS, DEEPEST = 5_000_000, 64
 LARGEST_EXPANSION = 20  # of the file's size, by compression or by views that share storage
 
@@ -31,6 +32,7 @@ DTYPES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
     **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
 }
+EARLY_TENSOR = re.compile(r"torch(\.cuda)?\.\w*Tensor")  # pickled with its state, as in files from 2017
 # What a damaged archive or pickle can raise on its way through the standard library and NumPy.
 DAMAGE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError),
@@ -126,17 +128,17 @@ def _reporting_damage() -> Iterator[None]:
         ) from error
 
 
-def _unpickle(file: BinaryIO) -> tuple[Any, _Unpickler]:
+def _unpickle(data: io.BytesIO | mmap.mmap) -> tuple[Any, _Unpickler]:
     """The next pickle. A dry run comes first, since the unpickler allocates whatever a length or an index claims."""
-    start = file.tell()
-    window = io.BytesIO(file.read(LARGEST_PICKLE))
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(window)):
+    start = data.tell()
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):  # type: ignore[arg-type]
         if count > MOST_OBJECTS:
             raise InputError(f"It holds over {MOST_OBJECTS:,} objects. Save the model's state dict alone.")
         if opcode.name.startswith("EXT") or (opcode.name.endswith("PUT") and int(argument or 0) > count + 1):
             raise pickle.UnpicklingError(f"stray {opcode.name}")
-    file.seek(start + window.tell())
-    unpickler = _Unpickler(window.getvalue()[: window.tell()])
+    size = data.tell() - start
+    data.seek(start)
+    unpickler = _Unpickler(data.read(size))
     return unpickler.load(), unpickler
 
 
@@ -159,10 +161,11 @@ def _read_zip(archive: zipfile.ZipFile, budget: int) -> tuple[Any, Callable[[str
 
 def _read_old(file: BinaryIO) -> tuple[Any, Callable[[str], bytes]]:
     """Five pickles (a magic number, a version, the machine, the object, its storages' keys), then the storages."""
-    if _unpickle(file)[0] != 0x1950A86A20F9469CFC6C:
-        raise InputError("This pickle is not a checkpoint. Save the model's state dict with torch.save.")
-    _, _, (root, unpickler), (keys, _) = (_unpickle(file) for _ in range(4))
-    spans, position, end = {}, file.tell(), file.seek(0, io.SEEK_END)
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if _unpickle(data)[0] != 0x1950A86A20F9469CFC6C:
+            raise InputError("This pickle is not a checkpoint. Save the model's state dict with torch.save.")
+        _, _, (root, unpickler), (keys, _) = (_unpickle(data) for _ in range(4))
+        spans, position, end = {}, data.tell(), len(data)
     for key in keys:
         file.seek(position)
         size = struct.unpack("<Q", file.read(8))[0] * _dtype(unpickler.storages[key]).itemsize
@@ -184,14 +187,9 @@ def _tensor_records(root: Any) -> Iterator[tuple[str, str, Record]]:
     def visit(node: Any, path: tuple[str, ...], group: int | None) -> Iterator[tuple[str, str, Record]]:
         if len(path) > DEEPEST:
             return
-        for _ in range(4):  # a Parameter, or a tensor with attributes, wraps the tensor itself
-            if isinstance(node, Record) and "._rebuild_parameter" in node.name:
-                node = node.args[0]
-            elif isinstance(node, Record) and "._rebuild_from_type" in node.name:
-                node = node.args[0](*node.args[2])
-        if isinstance(node, Record) and node.name.startswith("torch._utils._rebuild"):
+        if tensor := _as_tensor(node):
             split = len(path) - 1 if group is None else group
-            yield ".".join(path[:split]), ".".join(path[split:]), node
+            yield ".".join(path[:split]), ".".join(path[split:]), tensor
         elif isinstance(node, Record | dict | list | tuple) and id(node) not in seen:
             seen.add(id(node))
             if isinstance(node, Record) and isinstance(node.state, dict) and "training" in node.state:
@@ -201,6 +199,17 @@ def _tensor_records(root: Any) -> Iterator[tuple[str, str, Record]]:
                     yield from visit(child, (*path, str(key)[:1000]), group)
 
     return visit(root, (), None)
+
+
+def _as_tensor(node: Any) -> Record | None:
+    """The record that describes a tensor's data, under whatever wraps it."""
+    if not isinstance(node, Record):
+        return None
+    if "._rebuild_from_type" in node.name:  # a tensor with attributes
+        return _as_tensor(node.args[0](*node.args[2]))
+    if re.fullmatch(r"torch\..*\.(_rebuild_parameter\w*|Parameter|Variable)", node.name):
+        return _as_tensor((node.state or node.args)[0])
+    return node if node.name.startswith("torch._utils._rebuild") or EARLY_TENSOR.fullmatch(node.name) else None
 
 
 def _children(node: Any) -> Any:
@@ -221,9 +230,10 @@ def _dtype(storage_class: Any) -> np.dtype:
 
 
 def _stored(record: Record, storage: Callable[[str], bytes]) -> Stored:
-    if not record.name.endswith(("._rebuild_tensor", "._rebuild_tensor_v2")):
+    if not record.name.endswith(("._rebuild_tensor", "._rebuild_tensor_v2", "Tensor")):
         return Stored((), partial(_refuse, record.name.rpartition("._rebuild_")[2]))
-    (_, storage_class, key, _, _, *view), offset, shape, strides = record.args[:4]
+    (_, storage_class, key, _, _, *view), offset, shape, strides = (record.state or record.args)[:4]
+    shape = shape.args[0] if isinstance(shape, Record) else shape  # a torch.Size
     offset += view[0][1] if view and view[0] else 0  # the older format may name a slice of a storage
     if not all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *strides)) or len(shape) > 32:
         raise ValueError("a tensor has an impossible shape")

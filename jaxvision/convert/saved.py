@@ -77,12 +77,12 @@ def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) 
             refuse_integers(tensors)
         elif preprocess:
             # A user's module says nothing of its input, so only the preprocessing can.
-            images = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, len(preprocess.mean)), jnp.float32)
+            images = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, preprocess.channels), jnp.float32)
             shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, **eval_mode(model)), images)
             check_shapes(tensors, {key: leaf.shape for key, leaf in flatten_dict(dict(shapes), sep="/").items()})
     return unflatten_dict({key: on_device(tensors.pop(key)) for key in list(tensors)}, sep="/")
 
 
-def eval_mode(model: nn.Module, method: str = "__call__") -> dict[str, bool]:
+def eval_mode(model: nn.Module, method: str = "__call__") -> dict[str, Any]:
     """The keyword arguments that put a Linen module in evaluation mode."""
     return {"train": False} if "train" in inspect.signature(getattr(model, method)).parameters else {}

@@ -28,7 +28,8 @@ def _alexnet(model: AlexNet) -> Table:
 
 
 def _vgg(model: VGG) -> Table:
-    table, index = {}, 0
+    table: Table = {}
+    index = 0
     layers = ("/conv", "/norm") if model.batch_norm else ("",)
     for group, depth in enumerate(model.depths, start=1):
         for number in range(1, depth + 1):

@@ -155,17 +155,20 @@ def architecture_for(model: Network) -> tuple[str, dict[str, Any]]:
 
 
 def _write_preprocess(preprocess: Preprocess) -> dict[str, Any]:
-    resize = preprocess.resize or (preprocess.size, preprocess.size)
+    resize = preprocess.resize or (preprocess.side, preprocess.side)
     height, width = (resize, resize) if isinstance(resize, int) else resize
-    if preprocess.pad or preprocess.crop not in (None, preprocess.size) or height != width:
+    if preprocess.pad or height != width:
         raise InputError(
-            "timm's config cannot express this model's preprocessing, which pads, enlarges after decoding or is not "
-            "square. Name a .safetensors file as the destination to get the weights alone, or use --to torch."
+            "timm's config cannot express this model's preprocessing, which pads or is not square. Name a "
+            ".safetensors file as the destination to get the weights alone, or use --to torch."
         )
+    # We enlarge a small image after cropping it and timm before, which keeps the same share of it.
+    size, side = preprocess.size, height * preprocess.size // preprocess.side
+    exact = math.floor(size / (size / side)) == side
     return {
         "mean": preprocess.mean,
         "std": preprocess.std,
         "interpolation": preprocess.interpolation,
         "crop_mode": "center" if isinstance(resize, int) else "squash",
-        "crop_pct": 1.0 if height == preprocess.size else preprocess.size / (height + 0.01),  # timm rounds down
+        "crop_pct": size / side if exact else math.nextafter(size / side, 0),  # timm divides by it and rounds down
     }

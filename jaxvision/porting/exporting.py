@@ -59,7 +59,7 @@ def check_destination(destination: Path, to: str, overwrite: bool) -> list[Path]
 
 
 def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) -> None:
-    """Writes a state dict with torchvision's keys, and beside it `FILE.json` with options, preprocessing and classes."""
+    """Writes a state dict with torchvision's keys, and `FILE.json` with its options, preprocessing and classes."""
     paths = check_destination(Path(file), "torch", overwrite)
     state = to_state_dict(classifier.model, classifier.variables)
     _write(paths, state, _our_config(classifier), _our_config(classifier))
@@ -72,7 +72,7 @@ def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) 
 
 
 def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = False) -> None:
-    """Writes a folder for `timm.create_model("local-dir:...")`, or, given a file's name, a state dict with timm's keys."""
+    """Writes a folder for `timm.create_model("local-dir:...")`, or, given a file's name, the state dict alone."""
     model, destination = classifier.model, Path(destination)
     paths = check_destination(destination, "timm", overwrite)
     architecture, arguments = timm_config.architecture_for(model)

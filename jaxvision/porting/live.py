@@ -63,8 +63,7 @@ def convert_module(
     declared = {key: value for key, value in declared.items() if key not in (*INTERFACE, *found.revealed)}
     stated = declared or observed_options(trace, found.family)
     stated |= describing(found, options) | {"image_size": images.shape[-1]}
-    finite = np.isfinite(expected).all()
-    if not finite:
+    if not np.isfinite(expected).all():
         raise InputError("Its output is not finite, so nothing can be verified. Check its weights for NaN.")
 
     _randomise(tensors, gain=1 if found.family is ViT else 2**0.5)
@@ -156,7 +155,7 @@ def _first_pass(
         # Noise at three contrasts, so that even a global average tells the images apart.
         images = torch.randn(3, first[1], size, size, generator=torch.Generator().manual_seed(0))
         images = images * torch.tensor([0.5, 1, 2]).view(3, 1, 1, 1)
-        images = images if example is None else torch.cat([images, example[:4].float()])
+        images = images if example is None else torch.cat([images, example[:4].float().contiguous()])
         recorder = Recorder(tensors)
         try:
             return images, recorder.trace, _run(probe, images, recorder)

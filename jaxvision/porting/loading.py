@@ -16,7 +16,7 @@ from jaxvision.convert.adapt import adapt, adapt_preprocess
 from jaxvision.convert.arrays import State, some
 from jaxvision.convert.attention import CONVENTIONS
 from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
-from jaxvision.convert.description import Description, imagenet_names, imagenet_preprocess
+from jaxvision.convert.description import Description, imagenet_names
 from jaxvision.convert.documents import about, field, parse_json, read_json
 from jaxvision.convert.layouts import rename
 from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
@@ -171,7 +171,8 @@ def _weight_files(fetch: Fetch, names: Sequence[str]) -> list[Path]:
 
 def _ours(config: dict[str, Any]) -> Description:
     model, preprocess, class_names = saved.parse_config(config)
-    return Description(*(describe(model) if model else (None, {})), preprocess, class_names)
+    name, options = describe(model) if model else (None, {})
+    return Description(name, options, preprocess, class_names)
 
 
 def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) -> Classifier:
@@ -219,12 +220,12 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
         if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
             log.warning("These weights were made for %s=%s. With %s, they compute something else.", key, was, now)
 
-    preprocess = request.preprocess or description.preprocess
+    preprocess, size = request.preprocess, weights.model.image_size
     if preprocess == "imagenet":
-        preprocess = adapt_preprocess(imagenet_preprocess(weights.model.image_size), weights.model)
-    elif description.preprocess and not request.preprocess:
-        Classifier(old, {}, preprocess)  # refuses a config that contradicts itself
-        preprocess = adapt_preprocess(preprocess, weights.model)
+        preprocess = adapt_preprocess(Preprocess.imagenet(size, size * 256 // 224), weights.model)
+    elif preprocess is None and description.preprocess:
+        Classifier(old, {}, description.preprocess)  # refuses a config that contradicts itself
+        preprocess = adapt_preprocess(description.preprocess, weights.model)
     class_names = _names(request, None if new_head else description.class_names)
     return Classifier(weights.model, weights.variables, preprocess, class_names)
 

@@ -92,7 +92,7 @@ def observed_options(trace: Trace, family: type) -> dict[str, Any]:
 
 
 def _attention(trace: Trace) -> dict[str, Any]:
-    options = {"eps": call.get(4, "eps", 1e-5) for call in trace.of("layer_norm")}
+    options = {"eps": norms[0].get(4, "eps", 1e-5)} if (norms := trace.of("layer_norm")) else {}
     batch = trace.of("conv2d")[0].shape[0]
     for call, following in zip(trace.calls, trace.calls[1:], strict=False):
         if call.name == "multi_head_attention_forward":
