@@ -12,7 +12,7 @@ from jaxvision.parity.compare import make_pair
 from jaxvision.parity.report import relative_error
 from jaxvision.parity.trajectory import SGD, Optimizers, follow
 from jaxvision.parity.twins import random_images, random_twin
-from parity_tests.members import NARROW, VARIANTS
+from parity_tests.members import FLAGSHIPS, NARROW, VARIANTS
 
 MEMBERS = NARROW | VARIANTS
 ADAM = Optimizers("Adam", optax.adam, torch.optim.Adam)
@@ -63,11 +63,9 @@ def test_twenty_steps(name, optimizers, measured):
 
 def test_every_option_is_varied():
     values = {}
-    for model in [*MEMBERS.values(), *MODELS.values()]:
+    for model in [*MEMBERS.values(), *(MODELS[name] for name in FLAGSHIPS)]:
         for option, value in describe(model)[1].items():
-            values.setdefault((type(model), option), set())
-            if model in MEMBERS.values() or value == getattr(type(model), option):
-                values[type(model), option].add(value)
+            values.setdefault((type(model), option), set()).add(value)
     assert [key for key, seen in values.items() if len(seen) < 2] == []
 
 

@@ -50,6 +50,8 @@ def compare(
         float64: False stops after float32, which saves time and memory but misses faults under 1e-4.
         steps: how many optimiser steps to compare. The default is 20 for a small model and 0 for a large one.
     """
+    if (steps or 0) < 0:
+        raise InputError(f"steps must be 0 or more, not {steps}.")
     pair = make_pair(module, model, variables, images, mapping)
     try:
         outputs, _ = pair.run(np.float32, train, gradients=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxvision.reports.table import shape_text, table
 from jaxvision.reports.text import printable
 
 
@@ -121,15 +122,10 @@ class Report:
         rows = [["stage", "PyTorch", "shape", "parameters", "float32 ", "float64 ", "gradient "]]
         for stage in self.stages:
             errors = (stage.float32, bounds.float32), (stage.float64, bounds.float64), (stage.gradient, bounds.float64)
-            names = printable(stage.name), printable(stage.torch_name)
+            names = stage.name, stage.torch_name
             rows.append([*names, _both(stage.shapes), _both(stage.parameters), *(_mark(*pair) for pair in errors)])
         rows.append(["bound", "", "", "", *(f"{bound:.0e} " for bound in (bounds.float32, *[bounds.float64] * 2))])
-        columns = [
-            [cell.ljust(width) if index < 3 else cell.rjust(width) for cell in column]
-            for index, column in enumerate(zip(*rows, strict=True))
-            if (width := max(map(len, column))) and (renamed or index != 1)
-        ]
-        lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)] + [""]
+        lines = [table(rows, left=3) if renamed else table([[row[0], *row[2:]] for row in rows], left=2), ""]
         if path := self.trajectory:
             lines.append(
                 f"{len(path.losses)} steps of {path.optimizer}: losses within {max(path.losses):.1e}, "
@@ -141,7 +137,7 @@ class Report:
 
 
 def _both(pair: tuple[int, int] | tuple[tuple[int, ...], tuple[int, ...]]) -> str:
-    texts = (f"{value:,}" if isinstance(value, int) else "x".join(map(str, value)) for value in pair)
+    texts = (f"{value:,}" if isinstance(value, int) else shape_text(value) for value in pair)
     return " / ".join(dict.fromkeys(texts))
 
 

@@ -56,7 +56,7 @@ def flax_taps(
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         x, path = method(*args, **kwargs), context.module.path
         staged = stages and context.method_name == "stage"
-        called = context.method_name == "__call__" and len(path) > stages
+        called = context.method_name == "__call__" and len(path) > stages and not isinstance(context.module, nn.Dropout)
         if not ((staged or called) and isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)):
             return x
         order.append(name := _unused(args[0] if staged else "/".join(path), order))

@@ -55,6 +55,7 @@ def random_twin(model: Network, seed: int = 0) -> tuple[torch_ref.Network, dict[
     Initial weights would hide faults: a zero head ignores the body, and unit scales and zero biases ignore layout.
     """
     name, options = describe(model)
+    torch_keys(model)  # traces the model, which refuses an image size that it cannot take
     with torch.device("meta"):
         module = torch_ref.create_model(name, **options)
     generator = torch.Generator().manual_seed(seed)

@@ -1,0 +1,126 @@
+"""Heat maps of what a model looked at: Grad-CAM for convolutional models, attention rollout for ViTs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxvision.classifier import Classifier
+from jaxvision.data.decode import Picture, load_images
+from jaxvision.errors import InputError, unknown
+from jaxvision.layers import backend
+from jaxvision.models import ViT
+from jaxvision.models.network import Images, Network
+from jaxvision.models.stages import Variables, record_stages, replace_stage, stage_shapes
+
+Heat = Float[Array, "batch rows columns"]  # from 0 to 1 in each image
+
+
+@dataclass(frozen=True)
+class Explanation:
+    image: Float[np.ndarray, "height width channels"]  # what the model saw, from 0 to 1
+    heat: Float[np.ndarray, "rows columns"]  # from 0 to 1
+    label: str
+    probability: float
+    method: str
+
+
+def explain(
+    classifier: Classifier, picture: Picture, label: str | int | None = None, stage: str | None = None
+) -> Explanation:
+    """The heat map of one image, for the class `label` (a name or an index) or else the likeliest."""
+    preprocess = classifier.require_preprocess()
+    if not isinstance(classifier.model, Network):
+        raise InputError(f"{type(classifier.model).__name__} is not one of jaxvision's models, so it has no stages.")
+    model = classifier.model.clone(dtype=None, remat=False)
+    rollout = isinstance(model, ViT)
+    if rollout and (label, stage) != (None, None):
+        raise InputError("A ViT's attention rollout is the same for every class. Leave out --label and --stage.")
+    names = classifier.class_names or [str(index) for index in range(model.num_classes)]
+    chosen = None if label is None else _class_index(label, names)
+    stage = None if rollout else cam_stage(model, stage)
+
+    def program(variables: Variables, pixels: Array) -> tuple[Array, Array, Array, Array]:
+        images = preprocess(pixels)
+        logits = record_stages(model, variables, images)["head"]
+        classes = logits.argmax(-1) if chosen is None else jnp.array([chosen])
+        if isinstance(model, ViT):
+            heat = attention_rollout(model, variables, images)
+        else:
+            heat = grad_cam(model, variables, images, classes, stage)
+        return images[0], heat[0], classes[0], jax.nn.softmax(logits)[0]
+
+    pixels = load_images([picture], preprocess)
+    image, heat, index, probabilities = jax.device_get(backend.jit(program)(classifier.variables, pixels))
+    if not np.isfinite(probabilities).all():
+        raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+    method = "Attention rollout" if rollout else f"Grad-CAM at {stage}"
+    return Explanation(
+        image * preprocess.std + preprocess.mean, heat, names[index], float(probabilities[index]), method
+    )
+
+
+def grad_cam(
+    model: Network, variables: Variables, images: Images, classes: Int[Array, " batch"], stage: str | None = None
+) -> Heat:
+    """Where the evidence for `classes` lies (Selvaraju et al., 2017): `relu(sum_c mean(d logit / d map_c) * map_c)`.
+
+    The maps are those of `stage`: by default, the last stage that is larger than one pixel and is not a pool.
+    """
+    stage = cam_stage(model, stage)
+
+    def score(maps: Array) -> Array:
+        with replace_stage(stage, lambda _: maps):
+            logits: Any = model.apply(variables, images)
+        return jnp.take_along_axis(logits, classes[:, None], axis=1).sum()
+
+    maps = record_stages(model, variables, images)[stage]
+    weights = jax.grad(score)(maps).mean((1, 2), keepdims=True)
+    return _peak_at_one(jax.nn.relu((weights * maps).sum(-1)))
+
+
+def cam_stage(model: Network, stage: str | None = None) -> str:
+    """The stage that `grad_cam` reads."""
+    spatial = [name for name, x in stage_shapes(model).items() if x.ndim == 4 and x.shape[1] > 1]
+    if not spatial:
+        raise InputError(f"{type(model).__name__} has no feature maps for Grad-CAM. A ViT has attention rollout.")
+    if stage is not None and stage not in spatial:
+        raise unknown("stage with feature maps", stage, spatial)
+    return stage or [name for name in spatial if not name.startswith("pool")][-1]
+
+
+def attention_rollout(model: ViT, variables: Variables, images: Images) -> Heat:
+    """How much of each patch reaches the pooled token (Abnar and Zuidema, 2020), whatever the class.
+
+    Each block mixes tokens by the mean of its heads' attention and, for the residual path, the identity.
+    """
+    _, state = model.apply(variables, images, mutable=["attention"])
+    grid = model.image_size // model.patch_size
+    pooled = jnp.arange(1 + grid**2) == 0 if model.pool == "cls" else jnp.ones(1 + grid**2)
+    flow = jnp.broadcast_to(pooled.astype(jnp.float32), (len(images), 1 + grid**2))
+    for index in reversed(range(model.depth)):
+        (weights,) = jax.tree.leaves(state["attention"][f"block{index}"])
+        flow = (flow + jnp.einsum("bq,bqk->bk", flow, weights.mean(1), precision=backend.PRECISION)) / 2
+    return _peak_at_one(flow[:, 1:].reshape(-1, grid, grid))
+
+
+def _peak_at_one(heat: Heat) -> Heat:
+    peak = heat.max((1, 2), keepdims=True)
+    return heat / jnp.where(peak > 0, peak, 1)
+
+
+def _class_index(label: str | int, names: Sequence[str]) -> int:
+    """A name comes before an index, since classes may be named by numbers."""
+    named = [index for index, name in enumerate(names) if name == label]
+    named = named or [index for index, name in enumerate(names) if label in name.split(", ")]  # ImageNet's synonyms
+    if len(named) > 1:
+        raise InputError(f"Classes {named[0]} and {named[1]} are both called {label!r}. Give the index instead.")
+    if indices := named or [index for index in range(len(names)) if str(index) == str(label)]:
+        return indices[0]
+    hint = "".join(f" Did you mean {name!r}?" for name in get_close_matches(str(label), names, n=1))
+    raise InputError(f"No class is called {label!r}.{hint} Give a name, or an index from 0 to {len(names) - 1}.")

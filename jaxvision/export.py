@@ -1,0 +1,75 @@
+"""Serving artefacts: a classifier as one `jax.export` file that needs only JAX to run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert.saved import eval_mode, make_config
+from jaxvision.errors import InputError
+from jaxvision.files import PathLike, atomic, refuse_existing
+from jaxvision.models.network import Network
+
+PLATFORMS = ("cpu", "cuda")
+LARGEST = 2_000_000_000  # bytes of weights; the file format ends at 2 GiB
+BOUND = 1e-4
+
+
+def export_files(path: PathLike, overwrite: bool = False) -> tuple[Path, Path]:
+    """The artefact and the JSON file beside it. Refuses to replace either unasked, and ever to replace a folder."""
+    files = Path(path), Path(f"{Path(path)}.json")
+    for file in files:
+        if file.is_dir():
+            raise InputError(f"{file} already exists as a folder. Name a file, such as {file / 'model.jax'}.")
+        if not overwrite:
+            refuse_existing(file)
+    return files
+
+
+def export(classifier: Classifier, path: PathLike, overwrite: bool = False) -> float:
+    """Writes a function from uint8 images [any batch, height, width, channels] to logits, weights included.
+
+    `PATH.json` holds the class names and says how to bring images to size. The serialised bytes are read back and
+    run before anything is written, and their relative error against the classifier is returned.
+
+    >>> serve = jax.export.deserialize(bytearray(Path("model.jax").read_bytes()))
+    >>> logits = serve.call(images)
+    """
+    artefact, sidecar = export_files(path, overwrite)
+    preprocess, model = classifier.require_preprocess(), classifier.model
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(classifier.variables)) > LARGEST:
+        raise InputError("These weights are over 2 GB, more than a jax.export file holds. Serve the saved model.")
+    if isinstance(model, Network):  # fast lowerings are chosen for one batch size and one platform
+        model = model.clone(fast=False, remat=False, dtype=None)
+
+    def serve(images: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return model.apply(classifier.variables, preprocess(images), **eval_mode(model))
+
+    shape = (preprocess.side, preprocess.side, preprocess.channels)
+    images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
+    serialised = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize()
+    error = _verify(jax.export.deserialize(serialised), classifier, shape)
+
+    config = make_config(classifier.model, preprocess, classifier.class_names)
+    about = {"input": {"dtype": "uint8", "shape": ["batch", *shape]}, "output": "logits", "platforms": PLATFORMS}
+    with atomic(sidecar) as sidecar_draft, atomic(artefact) as artefact_draft:
+        sidecar_draft.write_text(json.dumps(about | config, indent=2, default=int) + "\n")
+        artefact_draft.write_bytes(serialised)
+    return error
+
+
+def _verify(exported: jax.export.Exported, classifier: Classifier, shape: tuple[int, ...]) -> float:
+    """Black, white and noise through both."""
+    images = np.random.default_rng(0).integers(256, size=(3, *shape), dtype=np.uint8)
+    images[0], images[1] = 0, 255
+    expected = np.asarray(classifier(jax.jit(classifier.require_preprocess())(images)))
+    if not np.isfinite(expected).all():
+        raise InputError("The model's output is not finite, so its weights are damaged. Nothing was written.")
+    error = float(np.abs(exported.call(images) - expected).max() / (np.abs(expected).max() or 1))
+    if not error <= BOUND:
+        raise InputError(f"The exported function is off by {error:.1e} (bound {BOUND:.0e}), so nothing was written.")
+    return error

@@ -1,0 +1,75 @@
+"""A model's stages, parameters, memory and FLOPs, read from its traced program. No weights are allocated."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxvision.models.network import Network
+from jaxvision.models.stages import blank_images
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One stage, for one image."""
+
+    name: str
+    shape: tuple[int, ...]  # of its output, channels last
+    parameters: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    input_shape: tuple[int, ...]
+    parameters: int
+    flops: int
+    weight_bytes: int  # parameters and running statistics, in float32
+    activation_bytes: int  # every stage's output for one image, in float32
+    layers: list[Layer]
+
+
+def summarize(model: Network) -> Summary:
+    """FLOPs are two per multiply-add of the plain convolutions and matrix products, whatever lowering runs them."""
+    plain = model.clone(fast=False, remat=False, dtype=None)
+
+    def trace(images: Any) -> tuple[OrderedDict[str, Any], dict[str, Any]]:
+        _, variables = plain.init_with_output(jax.random.key(0), images, mutable=True)
+        return OrderedDict(variables.pop("intermediates")["stages"]), dict(variables)
+
+    program, (stages, variables) = jax.make_jaxpr(trace, return_shape=True)(blank_images(model))
+    so_far, total = {}, 0
+    for equation in program.eqns:
+        total += _flops(equation)
+        so_far |= dict.fromkeys(equation.outvars, total)
+    ends = [so_far[output] for output in program.jaxpr.outvars[: len(stages)]]
+    layers = [
+        Layer(name, stage.shape[1:], _size(variables["params"].get(name)), end - start)
+        for (name, stage), start, end in zip(stages.items(), [0, *ends], ends, strict=False)
+    ]
+    input_shape = blank_images(model).shape[1:]
+    return Summary(input_shape, _size(variables["params"]), total, 4 * _size(variables), 4 * _size(stages), layers)
+
+
+def forward_flops(model: Network) -> int:
+    """The FLOPs of one image's forward pass. A training step costs about three times as much."""
+    return summarize(model).flops
+
+
+def _flops(equation: JaxprEqn) -> int:
+    operands: list[Any] = [operand.aval for operand in (*equation.invars, *equation.outvars)]
+    match equation.primitive.name:
+        case "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            return 2 * operands[-1].size * math.prod(operands[0].shape[axis] for axis in summed)
+        case "conv_general_dilated":
+            kernel, output_axis = operands[1], equation.params["dimension_numbers"].rhs_spec[0]
+            return 2 * operands[-1].size * kernel.size // kernel.shape[output_axis]
+    return sum(_flops(inner) for program in jaxprs_in_params(equation.params) for inner in program.eqns)
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
