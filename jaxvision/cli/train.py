@@ -1,0 +1,53 @@
+"""`jaxvision train`."""
+
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import Annotated, Any
+
+import tyro
+
+from jaxvision.cli.weights import parse_option
+from jaxvision.data.settings import Augment
+from jaxvision.reports.text import printable
+from jaxvision.training.config import TrainConfig
+
+
+def _unset(settings: type, names: list[str]) -> Any:
+    """`settings`, with these None unless their flag is given, so that each changes only its own part of a recipe."""
+    kinds: dict[str, Any] = {setting.name: setting.type for setting in fields(settings)}
+    bare = tyro.conf.arg(help_behavior_hint="")
+    flags = [(name, Annotated[kinds[name] | None, tyro.conf.DisallowNone, bare], field(default=None)) for name in names]
+    unchecked = {"__post_init__": lambda self: None}  # `run` checks them, where a mistake gets its short message
+    return make_dataclass(settings.__name__, flags, bases=(settings,), namespace=unchecked, frozen=True, kw_only=True)
+
+
+AugmentFlags: Any = _unset(Augment, list(vars(Augment())))
+ConfigFlags: Any = _unset(TrainConfig, [setting.name for setting in fields(TrainConfig) if setting.default is None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ConfigFlags):
+    """Trains a classifier. What no flag sets comes from the recipe, or is chosen to suit the model and the data."""
+
+    options: Annotated[
+        tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(name="option", metavar="NAME=VALUE")
+    ] = ()
+    """A model option, such as drop_path=0.1. May be repeated."""
+    augment: AugmentFlags = field(default_factory=AugmentFlags)
+    """Changes to the recipe's augmentation, or to the default one."""
+    no_augment: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    """Switch off all augmentation but what the --augment flags ask for."""
+
+
+def run(flags: Flags) -> None:
+    changes = {name: value for name, value in vars(flags.augment).items() if value is not None}
+    settings = {setting.name: getattr(flags, setting.name) for setting in fields(TrainConfig)}
+    settings["options"] = dict(map(parse_option, flags.options))
+    settings["augment"] = Augment(**changes) if flags.no_augment else changes or None
+    config = TrainConfig(**settings)
+
+    from jaxvision.training.run import train
+
+    result = train(config)
+    if scores := result.scores:
+        print("{split} accuracy {accuracy:.2%}, loss {loss:.4f}, {examples:,} images".format(**scores))
+    print(f"The weights of epoch {result.best_epoch} are in {printable(str(result.folder))}")

@@ -1,0 +1,195 @@
+"""Checkpoints: the training state through Orbax, with the journal and the best weights of that moment.
+
+A checkpoint is a folder named after its step. It appears whole or not at all, and holds host arrays only,
+so it resumes on any devices.
+"""
+
+import json
+import logging
+import math
+import os
+import shutil
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert.documents import read_json
+from jaxvision.convert.saved import WEIGHTS
+from jaxvision.errors import InputError
+from jaxvision.files import atomic
+from jaxvision.training.journal import Journal
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+KEPT = 2  # so that one damaged checkpoint loses nothing
+SMALL = 64 << 20  # bytes of state that are cheap to hold twice
+Arrays = dict[str, np.ndarray]
+
+
+class Checkpoints:
+    """The checkpoints of one run folder."""
+
+    def __init__(self, run: Path) -> None:
+        self.run, self.folder = run, run.resolve() / CHECKPOINTS  # Orbax refuses a relative path
+        if "\\" in self.folder.as_posix():  # Orbax would take it for a separator, and write to another folder
+            raise InputError(f"Checkpoints cannot go under {run.resolve()}. Choose an --out without a backslash.")
+        self.cost = 0.0  # seconds that the latest checkpoint took; infinite while the first is under way
+        self._worker = ThreadPoolExecutor(1)
+        self._writes: deque[Future[None]] = deque()
+
+    def listed(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(path for path in self.folder.glob("*") if path.name.isdigit())
+
+    def save(self, state: PyTree, journal: Journal, *, keep: int = KEPT) -> None:
+        """Starts writing a checkpoint, after which only the newest `keep` stay."""
+        self.cost = self.cost or math.inf
+        self._submit(partial(self._write, asdict(journal), keep), state)
+
+    def save_best(self, classifier: Classifier) -> None:
+        """Starts writing the run's chosen weights. They live on disk only, not as a second copy in memory."""
+        self._submit(lambda host: replace(classifier, variables=host).save(self.run, True), classifier.variables)
+
+    def wait(self, allowed: int = 0) -> None:
+        """Returns once no more than `allowed` writes are unfinished, and raises what went wrong with any."""
+        while self._writes and (len(self._writes) > allowed or self._writes[0].done()):
+            self._writes.popleft().result()
+
+    def close(self) -> None:
+        """Lets started writes finish, so that none outlives the folder's lock."""
+        self._worker.shutdown()
+
+    def _submit(self, write: Callable[[PyTree], None], tree: PyTree) -> None:
+        """Writes in the background, in order, unless that would take a second copy of a large state."""
+        self.wait(allowed=1)
+        host = jax.device_get(tree)
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves(host)):
+            raise FloatingPointError("the weights stopped being finite")
+        views = jax.default_backend() == "cpu"  # of buffers that the next step overwrites
+        blocking = views and sum(array.nbytes for array in jax.tree.leaves(host)) > SMALL
+        self._writes.append(self._worker.submit(write, jax.tree.map(np.copy, host) if views and not blocking else host))
+        if blocking:
+            self.wait()
+
+    def restore(self, shapes: PyTree) -> tuple[PyTree, Journal] | None:
+        """The newest sound checkpoint as host arrays like `shapes`, or None if the run has none."""
+        found = self.listed()
+        for path in reversed(found):
+            try:
+                return _read(path, shapes)
+            except MemoryError:
+                raise
+            except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
+                damage = f"The checkpoint {path} is damaged ({_cause(error)})."
+                if path == found[0]:
+                    remedy = f"Restore it from a backup, or delete {self.folder} to resume from the start."
+                    raise InputError(f"{damage} {remedy}") from error
+                log.warning("%s Going back to the one before it.", damage)
+        return None
+
+    def rewind(self, journal: Journal) -> None:
+        """Makes the folder what it was at the journal's checkpoint: no later ones, and the best weights of then."""
+        for path in self.listed():
+            if int(path.name) > journal.step:
+                shutil.rmtree(path)
+        if journal.epochs:
+            _link(self._path(journal.step) / WEIGHTS, self.run / WEIGHTS)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"{step:010}"
+
+    def _write(self, journal: dict[str, Any], keep: int, state: PyTree) -> None:
+        start, path, arrays = time.monotonic(), self._path(journal["step"]), _named(state)
+        try:
+            with atomic(path) as draft:
+                draft.mkdir()
+                if journal["epochs"]:
+                    _link(self.run / WEIGHTS, draft / WEIGHTS)
+                with _checkpointer() as orbax:
+                    orbax.save(draft / "state", arrays)
+                record = {"journal": journal, "checksum": _checksum(arrays, journal, draft)}
+                (draft / "journal.json").write_text(json.dumps(record))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise InputError(
+                f"Could not write the checkpoint {path} ({_cause(error)}). "
+                "Earlier ones are intact: free some disk space, then run the same command with --resume."
+            ) from error
+        for old in self.listed()[:-keep]:
+            shutil.rmtree(old)
+        self.cost = time.monotonic() - start
+
+
+def _read(path: Path, shapes: PyTree) -> tuple[PyTree, Journal]:
+    record, wanted = read_json(path / "journal.json"), _named(shapes)
+    with _checkpointer() as orbax:
+        arrays = orbax.restore(path / "state")
+    if record["checksum"] != _checksum(arrays, record["journal"], path):
+        raise ValueError("its checksum does not match")
+    # Orbax checks neither names nor shapes of host arrays.
+    if {name: np.shape(x) for name, x in arrays.items()} != {name: x.shape for name, x in wanted.items()}:
+        raise ValueError("it is of another model or optimiser")
+    state = jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
+    return state, Journal(**record["journal"])
+
+
+def _checkpointer() -> Any:
+    """Orbax on this host alone: every host has the whole state, so there is nobody to wait for."""
+    import orbax.checkpoint as ocp
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # unused, but Orbax warns if it is missing
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False,  # weights barely shrink
+        multiprocessing_options=alone,
+        type_handler_registry=registry,
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _named(tree: PyTree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _checksum(arrays: Arrays, journal: dict[str, Any], folder: Path) -> int:
+    """Orbax would restore a flipped bit without complaint."""
+    value = zlib.crc32(json.dumps(journal).encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, value)
+    if journal["epochs"]:
+        with (folder / WEIGHTS).open("rb") as file:
+            while block := file.read(1 << 20):
+                value = zlib.crc32(block, value)
+    return value
+
+
+def _link(source: Path, target: Path) -> None:
+    """A second name for a file that is only ever replaced, never edited, costs no time or space."""
+    with atomic(target) as draft:
+        try:
+            os.link(source, draft)
+        except OSError:  # FAT and some network drives have no hard links
+            shutil.copyfile(source, draft)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    text = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+    return text if len(text) < 200 else f"{text[:80]} ... {text[-110:]}"

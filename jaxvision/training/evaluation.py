@@ -1,0 +1,106 @@
+"""Scoring a model on a split: every example exactly once, in true float32."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int, PyTree
+
+from jaxvision.classifier import Classifier, forward_function, inference_batch_size
+from jaxvision.data.batches import evaluation_batches
+from jaxvision.data.cache import Rows
+from jaxvision.data.dataset import Dataset
+from jaxvision.data.sources import Data, open_dataset
+from jaxvision.errors import InputError
+from jaxvision.layers import backend
+from jaxvision.models.stages import Variables
+from jaxvision.training.devices import Devices, explain_memory
+from jaxvision.training.scores import Scores
+from jaxvision.training.subsets import first
+
+log = logging.getLogger(__name__)
+Forward = Callable[[Variables, Array], Array]
+
+
+class Sweep:
+    """Runs `function(variables, images, labels)` over whole splits, in batches of one shape, so it compiles once."""
+
+    def __init__(self, function: Callable[..., PyTree], devices: Devices, largest: int, side: int) -> None:
+        share = inference_batch_size(-(-largest // devices.count), side)
+        self.devices, self.batch_size = devices, share * devices.count
+        self.program = backend.jit(function, out_shardings=devices.replicated)
+
+    def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
+        """The function's per-example results, on the host."""
+        results: list[PyTree] = []
+        for batch in evaluation_batches(images, labels, self.batch_size):
+            results.append(self.program(variables, *self.devices.put(batch[:2], self.devices.split)))
+            if len(results) > 2:  # the device works ahead of the host by no more than this
+                results[-3] = jax.device_get(results[-3])
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
+
+
+def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, Array, Array]]:
+    """The evaluation step: each example's prediction, the rank of its true class, and its loss."""
+
+    def step(variables: Variables, images: Array, labels: Array) -> tuple[Array, Array, Array]:
+        logits = forward(variables, images)
+        ranks = (logits > jnp.take_along_axis(logits, labels[:, None], 1)).sum(1)
+        return logits.argmax(1), ranks, optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+    return step
+
+
+def evaluate(classifier: Classifier, data: Data, split: str | None = None, **settings: Any) -> Scores:
+    """Scores `split`: by default the test split, else the validation split.
+
+    >>> evaluate(jv.load("runs/lenet5-digits"), "digits").accuracy
+
+    Labels are matched to the classifier's classes by name. Where the data has neither split, every image is scored
+    but those that the classifier's run trained on. `settings` are `limit`, the most examples to score, and
+    `skip_broken`.
+    """
+    return evaluate_split(classifier, *open_for_evaluation(classifier, data, split, **settings))
+
+
+def open_for_evaluation(
+    classifier: Classifier, source: Data, split: str | None, *, limit: int | None = None, skip_broken: bool = False
+) -> tuple[Dataset, str]:
+    """The data with the classifier's class numbers, and the name of the split to score."""
+    preprocess = classifier.require_preprocess()
+    classes: Sequence[str] | int | None = classifier.class_names or getattr(classifier.model, "num_classes", None)
+    if classes is None:
+        blank = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, preprocess.channels), jnp.float32)
+        classes = jax.eval_shape(classifier, blank).shape[-1]
+    membership = classifier.membership
+    data = open_dataset(source, class_names=classes, membership=membership, skip_broken=skip_broken)
+    if split is None and "test" in data.splits:
+        split = "test"
+    elif split is None and data.held_out and membership is None and not isinstance(source, Dataset):
+        log.info("%s has no test or validation split, so all of it is scored.", data.name)
+        split = "all"
+    elif split is None and "val" not in data.splits:
+        raise InputError(f"The model was trained on every image of {data.name}. To score them, pass --split train.")
+    split = split or "val"
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be at least 1, not {limit}.")
+    chosen = data.split(split)
+    return replace(data, splits={split: first(chosen, limit) if limit else chosen}), split
+
+
+def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
+    """Scores a split whose labels are already the classifier's class numbers."""
+    preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(local=True)
+    step = judge(forward_function(classifier.model, "__call__", preprocess))
+    with explain_memory("Close other programs, or use a device with more."):
+        sweep = Sweep(step, devices, len(split), preprocess.size)
+        results = sweep(devices.put(classifier.variables), split.images(preprocess), split.labels)
+    scores = Scores(name, data.class_names, split.labels, *results)
+    if not np.isfinite(scores.loss):
+        raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+    return scores

@@ -1,0 +1,99 @@
+"""The run folder: its name, its lock, and the files that say what it is and whether it has finished."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from jaxvision.convert.documents import about, field, read_json
+from jaxvision.convert.saved import CONFIG, MEMBERSHIP, WEIGHTS
+from jaxvision.errors import InputError
+from jaxvision.files import atomic
+from jaxvision.training.checkpoints import CHECKPOINTS
+from jaxvision.training.journal import EVENTS, METRICS
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+PLAN, RESULT, PLOTS, LOCK = "train.json", "result.json", "plots", ".lock"
+# In the order of removal: if that is cut short, what is left is still a run that can be resumed.
+OWN_FILES = (RESULT, CHECKPOINTS, PLOTS, EVENTS, METRICS, CONFIG, WEIGHTS, MEMBERSHIP, PLAN)
+
+
+def default_folder(words: list[str], *, latest: bool) -> Path:
+    """`runs/NAME`, `runs/NAME-2` and so on: the first that is free, or with `latest` the one before it."""
+    name = "-".join(re.sub(r"[^\w.-]+", "_", Path(word).name)[:60] for word in words)
+    folders = (RUNS / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    previous = None
+    while (folder := next(folders)).exists():
+        previous = folder
+    return previous if latest and previous else folder
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The contents of `train.json` or `result.json`, or None if the file does not exist."""
+    if not path.is_file():
+        return None
+    with about(path.parent):
+        record = read_json(path)
+    with about(path):
+        if (version := field(record, "format_version", int)) != FORMAT_VERSION:
+            raise InputError(f"It has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+    return record
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+
+
+def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
+    """Refuses a folder in which a run would replace anything unasked."""
+    if folder.is_file():
+        raise InputError(f"{folder} already exists as a file, and a run needs a folder. Choose another --out.")
+    is_run = (folder / PLAN).is_file()
+    held = [path for path in folder.glob("*") if path.name != LOCK and not path.name.startswith(".partial-")]
+    if not held or (resume and is_run):
+        return
+    if is_run and not overwrite:
+        raise InputError(
+            f"{folder} already holds a run. Pass --resume to carry on with it, --overwrite to replace it, "
+            "or another --out."
+        )
+    if not is_run and not overwrite:
+        raise InputError(f"{folder} already exists and holds no run. Choose another --out, or pass --overwrite.")
+    if not is_run and (theirs := [name for name in (CHECKPOINTS, PLOTS, EVENTS) if (folder / name).exists()]):
+        raise InputError(f"{folder / theirs[0]} is not from a run, and would be deleted. Choose another --out.")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out. The system releases the lock however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} is read-only. Choose another --out, or make it writable.")
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it to end, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def clear(folder: Path, *, keep_run: bool) -> None:
+    """Removes what killed writes left, and unless `keep_run` a run's own files. Any other file stays."""
+    leftovers = [*folder.glob(".partial-*"), *folder.glob("*/.partial-*")]
+    for path in leftovers if keep_run else [*leftovers, *(folder / name for name in OWN_FILES)]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""The pictures of a run and of an evaluation."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxvision.data.augment import canvas
+from jaxvision.data.dataset import Split
+from jaxvision.data.preprocess import Preprocess
+from jaxvision.reports.confusion import save_confusion
+from jaxvision.reports.curves import save_curves
+from jaxvision.reports.grid import save_grid
+from jaxvision.training.journal import Journal
+from jaxvision.training.plan import Plan
+from jaxvision.training.scores import Scores
+from jaxvision.training.subsets import first
+
+SHOWN = 24  # images in a grid
+
+
+def draw_samples(folder: Path, plan: Plan) -> None:
+    """Some training images, before augmentation."""
+    shown = first(plan.data.split("train"), SHOWN)
+    images = np.asarray(shown.images(canvas(plan.config.augment, plan.preprocess)))
+    titles = [plan.data.class_names[label] for label in shown.labels]
+    save_grid(folder / "samples.png", images, titles, title="Training images")
+
+
+def draw_curves(folder: Path, journal: Journal, best_epoch: int) -> None:
+    save_curves(folder / "curves.png", journal.curve, journal.epochs, best_epoch)
+
+
+def draw_scores(folder: Path, scores: Scores, split: Split, preprocess: Preprocess) -> None:
+    """The confusion matrix, and a grid with a row of the worst mistakes under images from all over the split."""
+    names, wrong = scores.class_names, scores.predictions != scores.labels
+    title = f"{scores.split}: {scores.accuracy:.2%} of {scores.examples:,} right"
+    save_confusion(folder / "confusion.png", scores.labels, scores.predictions, names, title)
+    worst = np.argsort(-scores.losses * wrong, kind="stable")[: min(8, wrong.sum())]
+    others = np.setdiff1d(np.arange(scores.examples), worst)
+    shown = np.concatenate([others[:: max(1, len(others) // SHOWN)][: SHOWN - len(worst)], worst])
+    titles = [names[scores.predictions[i]] + f"\n(is {names[scores.labels[i]]})" * int(wrong[i]) for i in shown]
+    images = np.asarray(split.select(shown).images(preprocess))
+    save_grid(folder / "predictions.png", images, titles, wrong[shown], f"{title}; the worst mistakes come last")

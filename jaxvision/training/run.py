@@ -1,0 +1,161 @@
+"""`train`: a whole run, from settings to a finished run folder."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxvision.classifier import Classifier
+from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
+from jaxvision.data.settings import Augment
+from jaxvision.data.sources import Data
+from jaxvision.errors import InputError
+from jaxvision.training import folder as run_folder
+from jaxvision.training.checkpoints import Checkpoints
+from jaxvision.training.config import Resolved, TrainConfig
+from jaxvision.training.devices import Devices, explain_memory, join_hosts, leads, together, warn_of_idle_gpu
+from jaxvision.training.folder import PLAN, PLOTS, RESULT, read_record, write_record
+from jaxvision.training.journal import Journal, Row
+from jaxvision.training.loop import Loop
+from jaxvision.training.plan import Plan, load_weights, new_plan, saved_plan, with_recipe
+from jaxvision.training.plots import draw_curves, draw_samples, draw_scores
+from jaxvision.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainResult:
+    """A finished run."""
+
+    folder: Path
+    classifier: Classifier  # with the weights of the best epoch
+    config: Resolved = field(repr=False)
+    history: list[Row] = field(repr=False)  # the lines of metrics.jsonl
+    best_epoch: int
+    scores: dict[str, Any] | None = field(repr=False)  # on the test split, else validation: `Scores.to_json`
+
+    @property
+    def accuracy(self) -> float | None:
+        """From 0 to 1, or None if nothing was held out."""
+        return self.scores["accuracy"] if self.scores else None
+
+
+def train(config: TrainConfig | None = None, model: nn.Module | None = None, data: Data | None = None) -> TrainResult:
+    """Trains, picks the best epoch on validation data, and scores the test split once.
+
+    >>> result = train(TrainConfig(model="lenet5", data="digits"))
+    >>> result.accuracy, result.classifier.predict("seven.png")
+
+    Args:
+        model: your own Linen module, in place of `config.model`. It maps float images to logits, and is called with
+            `train=True` or `train=False` if it takes that argument.
+        data: anything that `open_dataset` takes or returns, in place of `config.data`.
+    """
+    config = with_recipe(config or TrainConfig())
+    if not isinstance(model, nn.Module | None):
+        raise InputError("model= takes a Linen module. A model's name and its weights go in the TrainConfig.")
+    join_hosts(config.coordinator, config.hosts, config.host)
+    warn_of_idle_gpu()
+    with ExitStack() as stack, explain_memory("Lower --batch-size (--accumulate keeps the update), or try --remat."):
+        with together():
+            folder = _folder(config, model, data)
+            run_folder.check_free(folder, resume=config.resume, overwrite=config.overwrite)
+            claimed = (folder / PLAN).exists() and not (config.resume and (folder / RESULT).exists())
+            if claimed and leads():
+                stack.enter_context(run_folder.locked(folder))
+            checkpoints = Checkpoints(folder)
+            record = read_record(folder / PLAN) if config.resume else None
+            if record:
+                plan, variables = saved_plan(folder / PLAN, record, config, model, data), None
+                if outcome := read_record(folder / RESULT):
+                    log.info("%s has already finished.", folder)
+                    return _result(plan, folder, read_variables(folder / WEIGHTS, plan.model, None), outcome)
+            else:
+                plan, variables = new_plan(config, model, data)
+            trainer = Trainer(plan, Devices(plan.config.batch_size, config.devices))
+            stack.callback(trainer.close)
+            restored, journal = (record and checkpoints.restore(trainer.shapes())) or (None, Journal())
+            if record and restored is None and plan.config.weights:
+                variables = load_weights(plan.config, plan.data, model).variables
+        _announce(plan, trainer.devices, folder, journal)
+        trainer.start(variables, restored, journal.step)
+        del variables, restored
+
+        # Only now, when nothing is left to refuse, is anything in the folder replaced.
+        with together():
+            if leads() and not claimed:
+                stack.enter_context(run_folder.locked(folder))
+                run_folder.check_free(folder, resume=False, overwrite=config.overwrite)
+            if leads():
+                run_folder.clear(folder, keep_run=bool(record))
+                write_record(folder / PLAN, record or plan.to_json())
+                plan.data.save_membership(folder / MEMBERSHIP)
+                checkpoints.rewind(journal)
+                stack.callback(checkpoints.close)
+        with together():
+            if not (folder / PLAN).exists():
+                raise InputError(f"This host cannot see {folder}. Choose an --out that all hosts share.")
+            loop = Loop(trainer, journal, checkpoints)
+        loop.run()
+        return _finish(loop)
+
+
+def _folder(config: TrainConfig, model: nn.Module | None, data: Data | None) -> Path:
+    if config.out:
+        folder = Path(config.out).expanduser()
+        if config.weights and Path(config.weights).is_relative_to(folder.resolve()):
+            raise InputError(
+                f"The run would replace the weights that it starts from. Choose an --out outside {folder}."
+            )
+        return folder
+    if jax.process_count() > 1:
+        raise InputError("Several hosts need an --out that they all share.")
+    what = type(model).__name__ if model else config.model or config.weights or "lenet5"
+    words = [what, config.data or "digits" if data is None else getattr(data, "name", "data")]
+    return run_folder.default_folder(
+        words + ["sanity"] * bool(config.sanity_check), latest=config.resume or config.overwrite
+    )
+
+
+def _announce(plan: Plan, devices: Devices, folder: Path, journal: Journal) -> None:
+    config, plain = plan.config, vars(Augment())
+    splits = ", ".join(f"{len(split):,} {name}" for name, split in plan.data.splits.items())
+    changes = ", ".join(f"{name} {value}" for name, value in vars(config.augment).items() if value != plain[name])
+    if leads():
+        log.info("Data: %s, with %d classes; %s", plan.data.name, len(plan.data.class_names), splits)
+        name = config.weights or config.model or type(plan.model).__name__
+        log.info("Model: %s at %d pixels, %s on %s", name, plan.preprocess.size, config.dtype, devices)
+        rate = f"{config.optimizer} at {config.learning_rate:g} ({config.schedule})"
+        log.info("Steps: %d of batch %d, %s; augmentation: %s", plan.steps, config.batch_size, rate, changes or "none")
+        log.info("Run: %s%s", folder, f", resumed at step {journal.step}" if journal.step else "")
+
+
+def _finish(loop: Loop) -> TrainResult:
+    """Scores the chosen weights and draws the plots while the last checkpoint is being written."""
+    plan, journal, folder = loop.plan, loop.journal, loop.folder
+    variables, best = loop.best_variables(), journal.best_epoch(plan.config.best_by)
+    name = next((name for name in ("test", "val") if name in plan.data.splits), None)
+    scores = loop.trainer.score(name, variables) if name else None
+    outcome = {"best_epoch": best, "scores": scores and scores.to_json(), "history": journal.epochs}
+    with together():
+        if leads():
+            if plan.config.plots:
+                draw_samples(folder / PLOTS, plan)
+                draw_curves(folder / PLOTS, journal, best)
+                if scores:
+                    draw_scores(folder / PLOTS, scores, plan.data.split(scores.split), plan.preprocess)
+            loop.checkpoints.wait()
+            write_record(folder / RESULT, outcome)
+    return _result(plan, folder, jax.tree.map(lambda x: x.addressable_data(0), variables), outcome)
+
+
+def _result(plan: Plan, folder: Path, variables: Any, outcome: dict[str, Any]) -> TrainResult:
+    if missing := {"history", "best_epoch", "scores"} - outcome.keys():
+        raise InputError(f"{folder / RESULT} lacks {min(missing)!r}. Delete it, and --resume will write it again.")
+    classifier = plan.classifier(variables, folder.resolve() / MEMBERSHIP)
+    return TrainResult(folder, classifier, plan.config, outcome["history"], outcome["best_epoch"], outcome["scores"])

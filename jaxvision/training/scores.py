@@ -1,0 +1,49 @@
+"""Scores from per-example results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """How a model did on each example of a split, in the split's order."""
+
+    split: str
+    class_names: Sequence[str] = field(repr=False)
+    labels: Int[np.ndarray, " examples"] = field(repr=False)
+    predictions: Int[np.ndarray, " examples"] = field(repr=False)
+    ranks: Int[np.ndarray, " examples"] = field(repr=False)  # of the true class among the logits, from 0
+    losses: Float[np.ndarray, " examples"] = field(repr=False)  # plain cross-entropy
+
+    @property
+    def examples(self) -> int:
+        return len(self.labels)
+
+    @property
+    def accuracy(self) -> float:
+        """From 0 to 1."""
+        return float(np.mean(self.predictions == self.labels))
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean(dtype=np.float64))
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """Precision, recall and F1 of each class that occurs or is predicted. An undefined score counts as 0."""
+        hits, true, predicted = (
+            np.bincount(numbers, minlength=len(self.class_names)).tolist()
+            for numbers in (self.labels[self.predictions == self.labels], self.labels, self.predictions)
+        )
+        return [
+            {"label": name, "precision": h / max(p, 1), "recall": h / max(t, 1), "f1": 2 * h / (t + p), "examples": t}
+            for name, h, t, p in zip(self.class_names, hits, true, predicted, strict=True)
+            if t + p
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        overall = {"accuracy": self.accuracy, "top5_accuracy": float(np.mean(self.ranks < 5)), "loss": self.loss}
+        return {"split": self.split, **overall, "examples": self.examples, "classes": self.per_class()}
