@@ -43,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     import tyro  # only now: the lines above may end the process
 
     command = import_module(f"jaxvision.cli.{name}")
-    flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
     try:
+        flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
         set_up_process()
         status = command.run(flags)
         sys.stdout.flush()

@@ -35,7 +35,7 @@ class SelfAttention(nn.Module):
         q = q[:, :queries]
         observed = self.is_mutable_collection("attention")
         if self.fast and mask is None and not (train and self.dropout) and not observed and _cudnn_takes(q, k):
-            y = jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+            y = _flash_attention(q, k, v)
         else:
             weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
             if not self.is_initializing():
@@ -50,6 +50,14 @@ def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) 
     scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
     where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
     return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
+
+
+def _flash_attention(q: Heads, k: Heads, v: Heads) -> Heads:
+    """JAX refuses to differentiate cuDNN's kernel at an odd length such as 197, so one unread token is added."""
+    batch, tokens = q.shape[:2]
+    q, k, v = (jnp.pad(x, [(0, 0), (0, tokens % 2), (0, 0), (0, 0)]) for x in (q, k, v))
+    lengths = jnp.full(batch, tokens, jnp.int32) if tokens % 2 else None
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")[:, :tokens]
 
 
 def _cudnn_takes(q: Heads, k: Heads) -> bool:

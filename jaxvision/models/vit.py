@@ -16,6 +16,7 @@ from jaxvision.models.network import Features, Images, Network
 
 Tokens = Float[Array, "batch tokens width"]
 Mask = Bool[Array, "#batch #heads tokens tokens"]  # True where a query (row) may attend to a key (column)
+MOST_TOKEN_VALUES = 1 << 26
 
 
 def sincos_positions(grid: int, width: int) -> Float[np.ndarray, "tokens width"]:
@@ -127,3 +128,8 @@ class ViT(Network):
         for name, value, unit, reason in multiples:
             if value % unit:
                 raise InputError(f"ViT's {name} is {value}, but must be a multiple of {unit} for {reason}.")
+        if (patches := (self.image_size // self.patch_size) ** 2) * self.width > MOST_TOKEN_VALUES:
+            raise InputError(
+                f"ViT would hold {patches:,} patches of width {self.width}, past the limit of {MOST_TOKEN_VALUES:,} "
+                "values an image. Use a smaller image_size or a larger patch_size."
+            )
