@@ -2,6 +2,8 @@
 
 import gzip
 import math
+import os
+import pickletools
 import re
 import zlib
 from collections.abc import Iterable
@@ -19,6 +21,14 @@ CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog
 STL10_CLASSES = ("airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck")
 Examples = tuple[np.ndarray, np.ndarray]  # uint8 [n, height, width, channels], and class numbers
 _AGAIN = "Download it again."
+# Each format is known by the names of its files.
+_IDX = r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?"
+_STL10 = r"(train|test)_[Xy]\.bin"
+_CIFAR10 = r"(data_batch_[1-5]|test_batch)(\.bin)?"
+_TORCHVISION_FOLDERS = (
+    *("", "raw", "MNIST/raw", "FashionMNIST/raw", "KMNIST/raw"),
+    *("stl10_binary", "cifar-10-batches-py", "cifar-10-batches-bin"),
+)
 
 
 def digits() -> Listing:
@@ -78,30 +88,29 @@ def read_cifar10(batches: Iterable[Path]) -> Examples:
 
 def find_binary(folder: Path) -> Listing | None:
     """The data set in `folder` or in torchvision's subfolder of it, if there is one."""
-    below = ("", "raw", "MNIST/raw", "FashionMNIST/raw", "KMNIST/raw", "stl10_binary")
-    places = [folder / name for name in (*below, "cifar-10-batches-py", "cifar-10-batches-bin")]
-    known = {
-        _IDX: _idx_folder,
-        "(train|test)_X.bin": _stl10_folder,
-        r"(data_batch_1|test_batch)(\.bin)?": _cifar_folder,
-    }
-    found = [
-        (place, read)
-        for place in places
-        if place.is_dir()
-        for pattern, read in known.items()
-        if any(re.fullmatch(pattern, path.name) for path in place.iterdir())
-    ]
-    if len(found) > 1:
-        raise InputError(f"{folder} holds several data sets. Name one: {', '.join(str(place) for place, _ in found)}.")
-    return found[0][1](found[0][0]) if found else None
+    places = [place for name in _TORCHVISION_FOLDERS if (place := folder / name).is_dir() and _format(place)]
+    if len(places) > 1:
+        raise InputError(f"{folder} holds several data sets. Name one: {', '.join(map(str, places))}.")
+    if not places:
+        return None
+    return list_arrays(
+        read_folder(places[0]), {_STL10: STL10_CLASSES, _CIFAR10: CIFAR10_CLASSES}.get(_format(places[0]), ())
+    )
 
 
-_IDX = r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?"
-
-
-def _idx_folder(folder: Path) -> Listing:
-    files = {m.group(1, 2): p for p in sorted(folder.iterdir()) if (m := re.fullmatch(_IDX, p.name)) and p.is_file()}
+def read_folder(folder: Path) -> dict[str, Examples]:
+    """The splits whose files are in `folder`, which holds one of these formats."""
+    if _format(folder) == _STL10:
+        present = [split for split in ("train", "test") if any(folder.glob(f"{split}_[Xy].bin"))]
+        return {split: read_stl10(folder / f"{split}_X.bin", folder / f"{split}_y.bin") for split in present}
+    if _format(folder) == _CIFAR10:
+        suffix = ".bin" if any(folder.glob("*_batch*.bin")) else ""
+        stems = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
+        batches = {split: [folder / (stem + suffix) for stem in names] for split, names in stems.items()}
+        return {split: read_cifar10(paths) for split, paths in batches.items() if any(map(Path.exists, paths))}
+    # Some archives unpack each file into a folder of the same name.
+    paths = [path / path.name if path.is_dir() else path for path in sorted(folder.iterdir())]
+    files = {match.group(1, 2): path for path in paths if (match := re.fullmatch(_IDX, path.name)) and path.exists()}
     splits = {}
     for split, stem in (("train", "train"), ("test", "t10k")):
         images, labels = files.get((stem, "images")), files.get((stem, "labels"))
@@ -110,24 +119,12 @@ def _idx_folder(folder: Path) -> Listing:
         elif images or labels or not files:
             absent = f"{stem}-labels-idx1-ubyte" if images else f"{stem}-images-idx3-ubyte"
             raise InputError(f"{folder} lacks the file {absent}. Put it there, gzipped or not.")
-    return list_arrays(splits)
+    return splits
 
 
-def _stl10_folder(folder: Path) -> Listing:
-    present = [split for split in ("train", "test") if (folder / f"{split}_X.bin").exists()]
-    return list_arrays({s: read_stl10(folder / f"{s}_X.bin", folder / f"{s}_y.bin") for s in present}, STL10_CLASSES)
-
-
-def cifar10_batches(folder: Path) -> dict[str, list[Path]]:
-    """The files of each split that has any."""
-    suffix = ".bin" if any(folder.glob("*_batch*.bin")) else ""
-    stems = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
-    paths = {split: [folder / (stem + suffix) for stem in names] for split, names in stems.items()}
-    return {split: files for split, files in paths.items() if any(file.exists() for file in files)}
-
-
-def _cifar_folder(folder: Path) -> Listing:
-    return list_arrays({name: read_cifar10(files) for name, files in cifar10_batches(folder).items()}, CIFAR10_CLASSES)
+def _format(folder: Path) -> str:
+    names = os.listdir(folder)  # noqa: PTH208  (it may hold a million images)
+    return next((kind for kind in (_IDX, _STL10, _CIFAR10) if any(map(re.compile(kind).fullmatch, names))), "")
 
 
 def _records(path: Path, size: int) -> np.ndarray:
@@ -141,8 +138,6 @@ def _records(path: Path, size: int) -> np.ndarray:
 
 def _unpickle_records(path: Path) -> np.ndarray:
     """Picks the labels and the pixels out of a pickle's instructions, none of which is run."""
-    import pickletools
-
     labels: list[int] = []
     pixels, key = b"", None
     try:

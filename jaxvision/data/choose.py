@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Int
 from PIL import Image
 
 from jaxvision.data.augment import canvas
@@ -27,7 +28,7 @@ def choose_preprocess(
     """For a model that learns from scratch: sizes that suit the images, and the training split's own statistics.
 
     Photographs are resized by their shorter side, to 8/7 of `size` if crops are random, unless `resize` says otherwise.
-    Small images are treated as by `adapt_preprocess`, except that a gap of 2 or 4 pixels is padded, as LeNet does MNIST.
+    Small images fare as in `adapt_preprocess`, except that a gap of 2 or 4 pixels is padded, as LeNet does MNIST.
     """
     train = dataset.split("train")
     resize = resize or (size if augment.crop == "none" else size * 8 // 7)
@@ -49,13 +50,18 @@ def adapt_preprocess(preprocess: Preprocess, dataset: Dataset, augment: Augment 
 
 
 def channel_statistics(images: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel's mean and standard deviation over all pixels, from 0 to 1. Exact, since it counts the 256 values."""
+    """Each channel's mean and standard deviation over all pixels, from 0 to 1. Exact: it counts the 256 values."""
     _, height, width, channels = images.shape
     counts = np.zeros((channels, 256), np.int64)
     chunk = 1 + 2**22 // (height * width)
     for start in range(0, len(images), chunk):
         strip = images[start : start + chunk].reshape(-1, width, channels)
         counts += np.reshape(Image.fromarray(strip[..., 0] if channels == 1 else strip).histogram(), counts.shape)
+    return histogram_statistics(counts)
+
+
+def histogram_statistics(counts: Int[np.ndarray, "channels 256"]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation, from 0 to 1, of pixels with these counts."""
     shares, values = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
     mean = shares @ values
     return mean, np.sqrt((shares * (values - mean[:, None]) ** 2).sum(1))

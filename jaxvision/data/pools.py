@@ -99,7 +99,7 @@ class FilePool(Pool):
     @cached_property
     def digests(self) -> Keys:
         # A file is read again only if its size or one of its times has changed.
-        stamps = as_keys(map(_stamp, self.paths))
+        stamps = as_keys(map(stamp, self.paths))
         found = cached_rows(self.home, (8,), stamps, lambda at: (_file_digest(self.paths[i]) for i in at), stamps)
         return found[:].view("<u8")[:, 0]
 
@@ -113,7 +113,8 @@ class FilePool(Pool):
         return (f"{self.origins[row]}: " if self.origins else "") + super().describe(row, fault)
 
 
-def _stamp(path: str) -> bytes:
+def stamp(path: str) -> bytes:
+    """Changes whenever the file does, even if its modification time is put back."""
     try:
         status = os.stat(path)  # noqa: PTH116  (a Path for each of a million files is slow)
     except (OSError, ValueError):

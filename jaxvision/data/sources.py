@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ from jaxvision.data import binary
 from jaxvision.data.classes import number_classes
 from jaxvision.data.dataset import SPLITS, Dataset, Split, hold_out, read_membership
 from jaxvision.data.decode import unusable
+from jaxvision.data.folders import list_files
 from jaxvision.data.pools import Listing, list_arrays
+from jaxvision.data.tfds.reader import list_tfds
 from jaxvision.errors import InputError, unknown
 from jaxvision.files import PathLike
 
 log = logging.getLogger(__name__)
 Arrays = tuple[Any, Any]  # images and labels
 Data = PathLike | Arrays | Mapping[str, Arrays] | Dataset
+_TFDS_NAME = r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?"  # name/config:version
 
 
 def open_dataset(
@@ -32,7 +36,8 @@ def open_dataset(
     """Opens labelled images. Nothing is decoded until `Split.images` asks for it.
 
     Args:
-        data: "digits"; a folder; a CSV file; a TensorFlow Datasets name, with slices if wanted, as in
+        data: "digits"; a folder or a CSV file, as in "photos" or "photos,encoding=cp1251";
+            a TensorFlow Datasets name, with slices if wanted, as in
             "cifar10,train=train[:10%],test=test"; uint8 images and their labels, as a pair or as
             `{"train": pair, "val": pair, "test": pair}`; or a `Dataset`, to which the other arguments are applied.
         class_names: a model's classes, to which labels are matched by name; or just their count, if they have no
@@ -82,12 +87,34 @@ def _read(data: Data) -> tuple[str, Listing]:
         for split in pairs.keys() - set(SPLITS) or ([] if pairs else [""]):
             raise unknown("split", split, SPLITS)
         return "arrays", list_arrays({split: _checked(split, pairs[split]) for split in SPLITS if split in pairs})
-    name, path = os.fspath(data), Path(data).expanduser()
-    if data == "digits":
-        return name, binary.digits()
-    if name and path.is_dir() and (listing := binary.find_binary(path)):
-        return name, listing
-    raise InputError(f"{name} does not exist. Check the path.")
+    name = os.fspath(data)
+    # What follows a comma is an option, unless the whole is the name of a file.
+    first, *rest = [name] if Path(name).exists() else re.split(rf",\s*(?=(?:{'|'.join(SPLITS)}|encoding)=)", name)
+    options = dict(option.split("=", 1) for option in rest)
+    listing = _read_named(first, options, is_path=not isinstance(data, str))
+    if options:
+        raise InputError(
+            f"{first} takes no {min(options)}=. Slices are for TFDS data sets, and encodings for CSV files."
+        )
+    return name, listing
+
+
+def _read_named(name: str, options: dict[str, str], is_path: bool) -> Listing:
+    """Removes from `options` those that it uses."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (unlike Path's, it leaves an unknown ~user alone)
+    if name == "digits" and not is_path:
+        return binary.digits()
+    prepared = (path / "dataset_info.json").is_file() and (path / "features.json").is_file()
+    if prepared or (not is_path and not path.exists() and re.fullmatch(_TFDS_NAME, name)):
+        slices = {split: options.pop(split) for split in SPLITS if split in options}
+        return list_tfds(str(path.resolve()) if prepared else name, slices)
+    if not name or not path.exists():
+        raise InputError(f"{name or repr(name)} does not exist. Give a folder, a CSV file, 'digits' or a TFDS name.")
+    if path.is_dir():
+        return binary.find_binary(path) or list_files(path, options.pop("encoding", None))
+    if not path.is_file() or path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        raise InputError(f"{name} is neither a folder nor a CSV file. Unpack an archive, or save a workbook as CSV.")
+    return list_files(path, options.pop("encoding", None))
 
 
 def _checked(split: str, pair: Any) -> tuple[np.ndarray, Any]:

@@ -1,0 +1,79 @@
+"""`jaxvision inspect`."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+from jaxvision.files import cache_folder, refuse_existing
+from jaxvision.reports.text import printable
+
+if TYPE_CHECKING:
+    from jaxvision.data.dataset import Dataset
+    from jaxvision.data.survey import Survey
+
+
+@dataclass
+class Flags:
+    """Count, measure and check a data set. The exit status is 1 if an image is missing or broken."""
+
+    data: Positional[str]
+    """digits, a TensorFlow Datasets name, a folder or a CSV file."""
+    out: Path | None = None
+    """Where to draw the labelled sample grid; by default, in the cache folder."""
+    overwrite: bool = False
+    """Replace the file at --out."""
+    json: bool = False
+    """Print JSON."""
+
+
+def run(flags: Flags) -> int:
+    from jaxvision.data.decode import load_images
+    from jaxvision.data.preprocess import Preprocess
+    from jaxvision.data.sources import open_dataset
+    from jaxvision.data.survey import sample, survey
+    from jaxvision.reports.grid import save_grid
+
+    if flags.out and not flags.overwrite:
+        refuse_existing(flags.out)
+    dataset = open_dataset(flags.data)
+    found, usable = survey(dataset)
+    grid = None
+    if shown := sample(usable, 40):
+        grid = flags.out or cache_folder("samples") / f"{dataset.fingerprint}.png"
+        side = min(160, max(found.sizes[0][:2]))
+        pictures = [shown.pool.picture(row) for row in shown.rows]
+        images = load_images(pictures, Preprocess(side, (0, 0, 0), (1, 1, 1), resize=side))
+        save_grid(grid, images, [dataset.class_names[label] for label in shown.labels], title=Path(dataset.name).name)
+    if flags.json:
+        about = {"classes": dataset.class_names, "held_out": dataset.held_out, "grid": grid and str(grid)}
+        print(json.dumps(about | asdict(found)))
+    else:
+        print("\n".join(map(printable, _report(dataset, found, grid))))
+    return 1 if found.broken else 0
+
+
+def _report(dataset: "Dataset", found: "Survey", grid: Path | None) -> list[str]:
+    def row(cells: list[object], label: str) -> str:
+        # The label comes last, where its width on a terminal moves no column.
+        return "".join(f"{cell:>9}" if isinstance(cell, str) else f"{cell:>9,}" for cell in cells) + f"  {label}"
+
+    counts = found.counts.values()
+    lines = [row(list(found.counts), "class")]
+    lines += [row([split[name] for split in counts], name) for name in dict.fromkeys(dataset.class_names)]
+    lines += [row([sum(split.values()) for split in counts], "(all)"), ""]
+    if dataset.held_out and "val" in found.counts:
+        lines.append("Validation: held out of the training images")
+    if found.sizes:
+        widths, heights, _ = zip(*found.sizes, strict=True)
+        common = ", ".join(f"{width} x {height} ({count:,})" for width, height, count in found.sizes[:3])
+        span = f", ...; widths {min(widths)} to {max(widths)}, heights {min(heights)} to {max(heights)}"
+        lines.append(f"Sizes: {common}{span if len(found.sizes) > 3 else ''}")
+    for title, values in (("Mean", found.mean), ("Standard deviation", found.std)):
+        lines.append(f"{title} ({next(iter(found.counts))}): " + " ".join(f"{value:.4f}" for value in values))
+    lines += [f"Missing or broken: {len(found.broken):,}", *(f"  {line}" for line in found.broken)]
+    lines.append(f"Identical images in several splits: {len(found.duplicates):,}")
+    lines += ["  " + " = ".join(f"{name} ({split})" for split, name in group) for group in found.duplicates]
+    return lines + ([f"Sample grid: {grid}"] if grid else [])

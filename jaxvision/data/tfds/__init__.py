@@ -1,0 +1,1 @@
+"""TensorFlow Datasets, without TensorFlow. Only `reader` runs in the process that trains."""
