@@ -32,10 +32,9 @@ from jaxvision.training.journal import Journal
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, JOURNAL, CHECKSUMS = "checkpoints", "journal.json", "checksums.json"
 KEPT = 2  # so that one damaged checkpoint loses nothing
 SMALL = 64 << 20  # bytes of state that are cheap to hold twice
-Arrays = dict[str, np.ndarray]
 
 
 class Checkpoints:
@@ -119,8 +118,10 @@ class Checkpoints:
                     _link(self.run / WEIGHTS, draft / WEIGHTS)
                 with _checkpointer() as orbax:
                     orbax.save(draft / "state", arrays)
-                record = {"journal": journal, "checksum": _checksum(arrays, journal, draft)}
-                (draft / "journal.json").write_text(json.dumps(record))
+                (draft / JOURNAL).write_text(json.dumps(journal))
+                files = sorted(file for file in draft.rglob("*") if file.is_file())
+                sums = {file.relative_to(draft).as_posix(): _checksum(file) for file in files}
+                (draft / CHECKSUMS).write_text(json.dumps(sums))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise InputError(
                 f"Could not write the checkpoint {path} ({_cause(error)}). "
@@ -132,16 +133,18 @@ class Checkpoints:
 
 
 def _read(path: Path, shapes: PyTree) -> tuple[PyTree, Journal]:
-    record, wanted = read_json(path / "journal.json"), _named(shapes)
+    # Orbax would restore a flipped bit without complaint.
+    for name, checksum in read_json(path / CHECKSUMS).items():
+        if not (path / name).is_file() or _checksum(path / name) != checksum:
+            raise ValueError(f"{name} is missing or has changed")
+    wanted = _named(shapes)
     with _checkpointer() as orbax:
         arrays = orbax.restore(path / "state")
-    if record["checksum"] != _checksum(arrays, record["journal"], path):
-        raise ValueError("its checksum does not match")
     # Orbax checks neither names nor shapes of host arrays.
     if {name: np.shape(x) for name, x in arrays.items()} != {name: x.shape for name, x in wanted.items()}:
         raise ValueError("it is of another model or optimiser")
     state = jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
-    return state, Journal(**record["journal"])
+    return state, Journal(**read_json(path / JOURNAL))
 
 
 def _checkpointer() -> Any:
@@ -167,15 +170,11 @@ def _named(tree: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def _checksum(arrays: Arrays, journal: dict[str, Any], folder: Path) -> int:
-    """Orbax would restore a flipped bit without complaint."""
-    value = zlib.crc32(json.dumps(journal).encode())
-    for name in sorted(arrays):
-        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, value)
-    if journal["epochs"]:
-        with (folder / WEIGHTS).open("rb") as file:
-            while block := file.read(1 << 20):
-                value = zlib.crc32(block, value)
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
     return value
 
 
