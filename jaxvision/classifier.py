@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxvision.convert.saved import eval_mode, make_config, write_model
+from jaxvision.convert.saved import carry_membership, eval_mode, make_config, write_model
 from jaxvision.data.decode import find_images, load_images
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
@@ -50,6 +50,7 @@ class Classifier:
     variables: Variables = field(repr=False)
     preprocess: Preprocess | None = None
     class_names: Sequence[str] | None = field(default=None, repr=False)
+    membership: Path | None = None  # a run's record of the images that it trained on, which evaluation leaves out
 
     def __post_init__(self) -> None:
         names, model, preprocess = self.class_names, self.model, self.preprocess
@@ -100,7 +101,7 @@ class Classifier:
         if top_k < 1:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
         files = find_images([paths] if isinstance(paths, str | os.PathLike) else list(paths))
-        size = _batch_size(len(files), preprocess.size)
+        size = inference_batch_size(len(files), preprocess.size)
         forward, variables = self._compiled("__call__", preprocess), jax.device_put(self.variables)
         with ThreadPoolExecutor(1) as decoder:
             upcoming = decoder.submit(load_images, files[:size], preprocess)
@@ -120,6 +121,7 @@ class Classifier:
         if not overwrite:
             refuse_existing(folder)
         write_model(folder, make_config(self.model, self.preprocess, self.class_names), self.variables)
+        carry_membership(self.membership, folder)
 
     def _apply(self, method: str, images: Any) -> Array:
         images = images if isinstance(images, jax.Array) else np.asarray(images)
@@ -128,7 +130,9 @@ class Classifier:
                 f"Images must be preprocessed floats, not {images.dtype}. Pass them through classifier.preprocess."
             )
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((images, self.variables))):
-            return _forward(self.model, method, None)(self.variables, images)  # the caller's program compiles it
+            return forward_function(self.model, method, None)(
+                self.variables, images
+            )  # the caller's program compiles it
         return self._compiled(method, None)(self.variables, images)
 
     @cached_property
@@ -155,7 +159,8 @@ class Classifier:
         return [{"index": i, "label": str(names[i]), "probability": float(probabilities[i])} for i in best]
 
 
-def _forward(model: nn.Module, method: str, preprocess: Preprocess | None) -> Callable[[Variables, Any], Array]:
+def forward_function(model: nn.Module, method: str, preprocess: Preprocess | None) -> Callable[[Variables, Any], Array]:
+    """A pure `f(variables, images)` in evaluation mode and true float32. With `preprocess`, it takes uint8 images."""
     if getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
         model = model.clone(dtype=jnp.float32)
 
@@ -168,13 +173,13 @@ def _forward(model: nn.Module, method: str, preprocess: Preprocess | None) -> Ca
 
 
 def _program(model: nn.Module, method: str, preprocess: Preprocess | None) -> Any:
-    return backend.jit(_forward(model, method, preprocess))
+    return backend.jit(forward_function(model, method, preprocess))
 
 
 _shared_program = lru_cache(maxsize=32)(_program)
 
 
-def _batch_size(count: int, side: int) -> int:
+def inference_batch_size(count: int, side: int) -> int:
     """A power of two, so that few shapes are ever compiled. A CPU is fastest on a batch that fits its cache."""
     pixels = (8 if backend.platform() == "cpu" else 64) * 224**2
     return min(1 << max(count - 1, 0).bit_length(), 1 << max(pixels // side**2, 1).bit_length() - 1)

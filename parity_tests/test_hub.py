@@ -1,6 +1,7 @@
 """Pretrained weights against the libraries that publish them, from the image file on."""
 
 import csv
+import os
 import subprocess
 import sys
 import tarfile
@@ -99,9 +100,13 @@ def test_vgg16_goes_back_to_timm_and_torchvision(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_converting_vgg16_takes_under_three_times_its_size(tmp_path):
+@pytest.mark.parametrize("target", ["jax", "torch"])
+def test_converting_vgg16_takes_under_three_times_its_size(tmp_path, target):
     """`ru_maxrss` would not do: a new process inherits its parent's."""
-    script = f"import jaxvision as jv; jv.load('timm/vgg16.tv_in1k').save({str(tmp_path)!r})"
-    script += "; print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
-    peak = int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout) * 1024
-    assert peak < 3 * (tmp_path / "model.safetensors").stat().st_size
+    script = "import atexit; from jaxvision.cli.main import main"
+    script += "; atexit.register(lambda: print(open('/proc/self/status').read())); main()"
+    command = [sys.executable, "-c", script, "convert", "timm/vgg16.tv_in1k", tmp_path / "out", "--to", target]
+    status = subprocess.run(
+        command, check=True, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
+    )
+    assert int(status.stdout.partition("VmHWM:")[2].split()[0]) * 1024 < 3 * 553e6

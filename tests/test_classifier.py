@@ -76,6 +76,15 @@ def test_saving_replaces_nothing_unasked_and_only_its_own_files(vit, folder):
     assert (jv.load(folder).class_names, (folder / "notes.txt").read_text()) == (list("abcde"), "mine")
 
 
+def test_the_record_of_training_images_follows_its_weights(vit, folder, tmp_path):
+    (folder / "membership.npy").write_bytes(b"record")
+    for target in (folder, tmp_path / "copy"):
+        jv.load(folder).save(target, overwrite=True)
+        assert jv.load(target).membership.read_bytes() == b"record"
+    vit.save(tmp_path / "copy", overwrite=True)
+    assert jv.load(tmp_path / "copy").membership is None
+
+
 def test_a_failed_save_leaves_the_old_model(vit, folder, monkeypatch):
     def full_disk(path, _):
         path.write_bytes(b"half")
@@ -121,7 +130,7 @@ def test_a_module_of_ones_own_is_saved_and_reloaded_with_that_module(vit, tmp_pa
 
 
 def test_predictions_keep_their_order_across_padded_batches(vit, photos, monkeypatch):
-    monkeypatch.setattr(classifier_module, "_batch_size", lambda *_: 2)
+    monkeypatch.setattr(classifier_module, "inference_batch_size", lambda *_: 2)
     expected = np.asarray(jax.nn.softmax(vit((photos[1] / 255 - 0.5) / 0.25)))
     predictions = vit.predict(photos[0], top_k=99)
     assert [Path(entry["path"]).name for entry in predictions] == [f"{n}.png" for n in range(5)]

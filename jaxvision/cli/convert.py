@@ -24,12 +24,9 @@ class Flags(WeightsFlags):
 
 def run(flags: Flags) -> None:
     from jaxvision.classifier import Classifier
-    from jaxvision.models import describe
     from jaxvision.porting.exporting import check_destination, save_timm, save_torch
 
     check_destination(flags.destination, flags.to, flags.overwrite)  # before any download
-    classifier = flags.load()
     save = {"jax": Classifier.save, "torch": save_torch, "timm": save_timm}[flags.to]
-    save(classifier, flags.destination, flags.overwrite)
-    name, options = describe(classifier.model)
-    print(f"Wrote {name} with {options['num_classes']} classes to {printable(str(flags.destination))}")
+    save(flags.load(), flags.destination, flags.overwrite)
+    print(f"Wrote {printable(str(flags.destination))}")

@@ -24,9 +24,11 @@ def on_device(array: np.ndarray) -> jax.Array:
     """A finished copy on the default device, with half precision widened to float32."""
     if is_float(array) and array.itemsize < 4:
         array = array.astype(np.float32)
-    # On a CPU, `device_put` may share a contiguous array's memory, even with `may_alias=False`. It copies any other,
-    # and transposes four times as fast as `jnp.array` in half the memory.
-    return jax.device_put(array.copy() if array.flags.c_contiguous else array).block_until_ready()
+    # `device_put` transposes four times as fast as `jnp.array`, in half the memory. But on a CPU it shares the memory
+    # of an aligned, contiguous array, even with `may_alias=False`.
+    placed = jax.device_put(array)
+    shared = placed.unsafe_buffer_pointer() == array.ctypes.data
+    return (jax.device_put(array.copy()) if shared else placed).block_until_ready()
 
 
 def is_float(array: np.ndarray) -> bool:

@@ -60,10 +60,10 @@ def rekey(state: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
     return {new: state[old] for new, old in origins.items()}
 
 
-def drop_bookkeeping(state: State) -> State:
-    """`state` without a loss's class weights, counters and the like. The user is told of all but BatchNorm's."""
+def drop_bookkeeping(state: State, notes: list[str]) -> State:
+    """`state` without a loss's class weights, counters and the like. All but BatchNorm's get a note."""
     if skipped := [key for key in state if BOOKKEEPING.search(key)]:
-        log.warning("Skipped %s: not part of the model.", some(skipped))
+        notes.append(f"Skipped {some(skipped)}: not part of the model.")
     return {key: state[key] for key in state if not BOOKKEEPING.search(key) and "num_batches_tracked" not in key}
 
 

@@ -1,6 +1,5 @@
 """Other libraries' names for the same tensors: tables in front of torchvision's keys, run in either direction."""
 
-import logging
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +10,6 @@ from jaxvision.convert.arrays import State, some
 from jaxvision.convert.checkpoints import rekey
 from jaxvision.errors import InputError
 from jaxvision.models import VGG, ResNet, ViT
-
-log = logging.getLogger(__name__)
 
 Renames = dict[str, str]  # the start of their key, then of ours; "{}" is a number
 BLOCK = "encoder.layers.encoder_layer_{}."
@@ -134,7 +131,7 @@ def rename(state: State, renames: Renames) -> State:
     return rekey(state, {key: new_name(key) for key in state})
 
 
-def from_layout(state: State) -> tuple[Layout | None, State]:
+def from_layout(state: State, notes: list[str]) -> tuple[Layout | None, State]:
     """The layout that `state` is in, under whatever prefix, and its tensors as torchvision names and shapes them."""
     for layout in LAYOUTS:
         prefixes = [key.removesuffix(layout.anchor) for key in state if f".{key}".endswith(f".{layout.anchor}")]
@@ -143,7 +140,7 @@ def from_layout(state: State) -> tuple[Layout | None, State]:
                 f"It holds several models: {some(prefixes)} Pick one with --subtree (in Python, subtree=)."
             )
         if prefixes:
-            state = rename(_under(state, prefixes[0]), layout.renames)
+            state = rename(_under(state, prefixes[0], notes), layout.renames)
             return layout, reshape_vit(state) if layout.family is ViT else _flatten_dense(state)
     return None, state
 
@@ -180,13 +177,13 @@ def _flatten_dense(state: State) -> State:
     }
 
 
-def _under(state: State, prefix: str) -> State:
+def _under(state: State, prefix: str, notes: list[str]) -> State:
     """Strips `prefix`. Layers and input statistics beside it stay, to become the head or to be refused by name."""
     if not prefix:
         return state
     outside = [key for key in state if not key.startswith(prefix)]
     layers = {key.rpartition(".")[0] for key in outside if state[key].ndim > 1 and key.endswith("weight")}
     skipped = {key for key in outside if key.rpartition(".")[0] not in layers and not re.search("mean|std", key)}
-    log.warning("Took the weights in %s%s", prefix, f" Skipped {some(sorted(skipped))}." if skipped else "")
+    notes.append(f"Took the weights in {prefix}" + (f" Skipped {some(sorted(skipped))}." if skipped else ""))
     kept = {key: value for key, value in state.items() if key not in skipped}
     return rekey(kept, {key: key.removeprefix(prefix) for key in kept})

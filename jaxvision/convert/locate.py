@@ -11,7 +11,7 @@ from jaxvision.convert.checkpoints import SUFFIXES
 from jaxvision.convert.description import Description
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, require_extra, unknown
-from jaxvision.models import MODELS
+from jaxvision.models import MODELS, create_model, describe
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,8 @@ def torchvision_weights(name: str) -> tuple[Path, Description]:
     statistics = tuple(transform.mean), tuple(transform.std)
     preprocess = Preprocess(size, *statistics, transform.resize_size[0], interpolation=transform.interpolation.value)
     model, options = UNNAMED.get(ours, (ours, {}))
-    return path, Description(model, options | {"image_size": size}, preprocess, list(weights.meta["categories"]))
+    options = describe(create_model(model, **options, image_size=size))[1]
+    return path, Description(model, options, preprocess, list(weights.meta["categories"]))
 
 
 def torchvision_name(name: str) -> str | None:

@@ -24,6 +24,7 @@ class Match:
     hidden: tuple[str, ...] = ()  # options that a standard size or a model's name settles
     asked: tuple[str, ...] = ()  # options that only the user can settle
     implied: dict[str, Any] = field(default_factory=dict)  # options that the layout settles
+    notes: list[str] = field(default_factory=list)  # what the user must be told
 
 
 @dataclass(frozen=True, eq=False)

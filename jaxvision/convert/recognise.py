@@ -1,14 +1,13 @@
 """From a state dict to a model and its variables. What the weights do not show is asked for, never guessed."""
 
-import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State, on_device, refuse_integers
+from jaxvision.convert.arrays import State, on_device, refuse_integers, some
 from jaxvision.convert.attention import CONVENTIONS, looks_like_vit, match_own_vit, standardise
 from jaxvision.convert.chains import match_chain
 from jaxvision.convert.checkpoints import drop_bookkeeping
@@ -18,8 +17,6 @@ from jaxvision.convert.tables import check_shapes, layer_table, to_variables, to
 from jaxvision.errors import InputError
 from jaxvision.models import MODELS, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
-
-log = logging.getLogger(__name__)
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
 # By width and depth, as torchvision, timm and transformers all have them. ViT-H breaks the rule of 64 per head.
@@ -35,18 +32,26 @@ class Weights:
     model: Network
     variables: dict[str, Any]
     headless: bool = False
+    notes: tuple[str, ...] = ()  # what the user must be told of the conversion
 
 
 def match(state: State, name: str | None, options: dict[str, Any], *, traced: bool = False) -> Match:
     """Finds the family and renames the tensors. `traced` says that they are in the order of the forward pass."""
-    state = drop_bookkeeping(state)
+    notes: list[str] = []
+    state = drop_bookkeeping(state, notes)
     refuse_integers(state)
-    layout, state = from_layout(state)
+    if traced:  # a dense layer that ran without a bias equals one with a bias of zeros
+        dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
+        biases = {key.removesuffix("weight") + "bias": np.zeros(len(state[key]), np.float32) for key in dense}
+        state |= {key: zeros for key, zeros in biases.items() if key not in state}
+    layout, state = from_layout(state, notes)
     if layout is None and looks_like_vit(state):
         layout, state = match_own_vit(state, traced)
     if layout is None or layout.family not in (ViT, ResNet):
-        return match_chain(state, options, name and create_model(name), traced)
-    return _vit(state, layout) if layout.family is ViT else _resnet(state, layout)
+        found = match_chain(state, options, name and create_model(name), traced)
+    else:
+        found = (_vit if layout.family is ViT else _resnet)(state, layout, notes)
+    return replace(found, notes=notes)
 
 
 def describing(found: Match, options: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +60,7 @@ def describing(found: Match, options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in changes}
 
 
-def settle(found: Match, name: str | None, options: dict[str, Any], *, notify: bool = True) -> Weights:
+def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
     """Builds the model from what the weights show, the model's `name` and the `options` stated for it."""
     conventions = {key: value for key, value in (found.implied | options).items() if key in CONVENTIONS}
     if conventions and found.family is not ViT:
@@ -73,12 +78,13 @@ def settle(found: Match, name: str | None, options: dict[str, Any], *, notify: b
     if headless:
         state = state | {head + leaf: np.zeros(shapes[head + leaf], np.float32) for leaf in ("weight", "bias")}
     check_shapes(state, shapes)
-    if notify and (assumed := [key for key in UNSHOWN.get(found.family, ()) if key not in options]):
+    notes = list(found.notes)
+    if assumed := [key for key in UNSHOWN.get(found.family, ()) if key not in options]:
         values = ", ".join(f"{key}={getattr(model, key)}" for key in assumed)
-        log.warning("The weights do not show %s. These are the defaults of %s.", values, name or found.owner or preset)
+        notes.append(f"The weights do not show {values}. These are the defaults of {name or found.owner or preset}.")
     if isinstance(model, ViT):
         state = standardise(state, model, conventions)
-    return Weights(model, to_variables(model, state, on_device), headless)
+    return Weights(model, to_variables(model, state, on_device), headless, tuple(notes))
 
 
 def _preset(found: Match, name: str | None, options: dict[str, Any]) -> str:
@@ -107,7 +113,7 @@ def _preset(found: Match, name: str | None, options: dict[str, Any]) -> str:
     return name or (nearest if standard else next(key for key, m in MODELS.items() if m == found.family()))
 
 
-def _vit(state: State, layout: Layout) -> Match:
+def _vit(state: State, layout: Layout, notes: list[str]) -> Match:
     width, in_channels, patch_size, _ = shape_of(state, "conv_proj.weight", 4)
     depth = _count(state, BLOCK + "ln_1.weight")
     mlp_width = shape_of(state, BLOCK.format(0) + "mlp.0.weight", 2)[0]
@@ -126,12 +132,12 @@ def _vit(state: State, layout: Layout) -> Match:
     if layout.owner and not layout.asked and mlp_width == 4 * width and (width, depth) in STANDARD_HEADS:
         implied["num_heads"] = STANDARD_HEADS[width, depth]
     if unused := [key for key in state if re.match(r"(vit\.)?(pooler\.dense\.|embeddings\.mask_token)", key)]:
-        log.warning("Skipped %s: classification does not use them.", ", ".join(unused))
-    state = _adopt_head({key: value for key, value in state.items() if key not in unused}, "heads.head.")
+        notes.append(f"Skipped {some(unused)}: classification does not use them.")
+    state = _adopt_head({key: value for key, value in state.items() if key not in unused}, "heads.head.", notes)
     return Match(ViT, state, revealed, layout.owner or None, tuple(hidden), layout.asked, implied)
 
 
-def _resnet(state: State, layout: Layout) -> Match:
+def _resnet(state: State, layout: Layout, notes: list[str]) -> Match:
     width, in_channels, _, _ = shape_of(state, "conv1.weight", 4)
     depths = tuple(_count(state, f"layer{group}.{{}}.conv1.weight") for group in (1, 2, 3, 4))
     revealed = {
@@ -140,7 +146,7 @@ def _resnet(state: State, layout: Layout) -> Match:
         "depths": depths,
         "bottleneck": "layer1.0.conv3.weight" in state,
     }
-    return Match(ResNet, _adopt_head(state, "fc."), revealed, layout.owner)
+    return Match(ResNet, _adopt_head(state, "fc.", notes), revealed, layout.owner)
 
 
 def _count(state: State, pattern: str) -> int:
@@ -148,12 +154,12 @@ def _count(state: State, pattern: str) -> int:
     return next(n for n in range(1, len(state) + 2) if pattern.format(n) not in state)
 
 
-def _adopt_head(state: State, head: str) -> State:
+def _adopt_head(state: State, head: str, notes: list[str]) -> State:
     """Fine-tuning often renames the head. If one dense layer lies outside the body, that is it."""
     dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
     outside = [key.removesuffix("weight") for key in dense if not key.startswith(BLOCK.partition("{")[0])]
     if len(outside) != 1 or outside[0] == head or "pre_logits" in outside[0]:
         return state
-    log.warning("Took %s as the head.", outside[0].rstrip("."))
+    notes.append(f"Took {outside[0].rstrip('.')} as the head.")
     names = {outside[0] + leaf: head + leaf for leaf in ("weight", "bias")}
     return {names.get(key, key): value for key, value in state.items()}

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.stages import Variables
 
 FORMAT_VERSION = 1
-WEIGHTS, CONFIG = "model.safetensors", "config.json"
+WEIGHTS, CONFIG, MEMBERSHIP = "model.safetensors", "config.json", "membership.npy"
 
 
 def make_config(model: nn.Module, preprocess: Preprocess | None, class_names: Sequence[str] | None) -> dict[str, Any]:
@@ -66,6 +67,15 @@ def write_model(folder: Path, config: dict[str, Any], variables: Variables) -> N
     with atomic(folder / CONFIG) as config_draft, atomic(folder / WEIGHTS) as weights_draft:
         config_draft.write_text(dump_config(config))
         write_safetensors(weights_draft, flatten_dict(dict(variables), sep="/"))
+
+
+def carry_membership(source: Path | None, folder: Path) -> None:
+    """A record of training images belongs to its weights: it goes with a copy, and never stays with other weights."""
+    if source and source.is_file():
+        with atomic(folder / MEMBERSHIP) as draft:
+            shutil.copyfile(source, draft)
+    else:
+        (folder / MEMBERSHIP).unlink(missing_ok=True)
 
 
 def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) -> dict[str, Any]:

@@ -105,9 +105,11 @@ def torch_shapes(model: Network) -> dict[str, tuple[int, ...]]:
 
 def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, tuple[int, ...]]) -> None:
     """Refuses tensors that are missing, left over or of the wrong shape."""
-    if missing := [key for key in wanted if key not in found]:
-        raise InputError(f"The weights lack {some(missing)}. Check that they are complete and belong to this model.")
-    if extra := [key for key in found if key not in wanted]:
+    missing, extra = [key for key in wanted if key not in found], [key for key in found if key not in wanted]
+    if missing:
+        instead = f", and hold {some(extra)} instead" if extra else ""
+        raise InputError(f"The weights lack {some(missing)}{instead}. Check that they are whole and of this model.")
+    if extra:
         raise InputError(
             f"The model has no place for {some(extra)}, and would compute something else without them. "
             "They may belong to a variant that jaxvision does not implement."

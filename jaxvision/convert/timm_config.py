@@ -75,15 +75,17 @@ def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Descrip
     else:
         d.require(pooling, {"global_pool": ("token",) if family is ViT else ("avg", "fast")})
     if family is ViT:
-        ratio, width = arguments.pop("mlp_ratio", 4), create_model(name, **options).width  # type: ignore[attr-defined]
+        ratio, options = arguments.pop("mlp_ratio", 4), describe(create_model(name, **options))[1]
+        width = options["width"]
         if not isinstance(ratio, int | float) or not 0 < ratio < 1000:
             raise d.unsupported("mlp_ratio", ratio)
-        options |= {"mlp_width": None if int(width * ratio) == 4 * width else int(width * ratio), "eps": 1e-6}
+        options |= {"mlp_width": None if int(width * ratio) == 4 * width else int(width * ratio)}
     d.require(arguments, FIXED | ({} if family is ViT else {"act_layer": ("relu",)}))
     for key, value in arguments.items():
         if key not in FIXED and not HARMLESS.fullmatch(key):
             raise d.unsupported(key, value)
     d.require(settings, {"label_offset": (0,)})
+    options.pop("num_classes", None)
     if count := field(config, "num_classes", int, field(settings, "num_classes", int, None)):
         options["num_classes"] = count
     model = create_model(name, **options)

@@ -62,8 +62,9 @@ def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) 
     """Writes a state dict with torchvision's keys, and `FILE.json` with its options, preprocessing and classes."""
     paths = check_destination(Path(file), "torch", overwrite)
     state = to_state_dict(classifier.model, classifier.variables)
-    _write(paths, state, _our_config(classifier), _our_config(classifier))
-    name, options = describe(classifier.model)
+    (name, options), config = describe(classifier.model), _our_config(classifier)
+    del classifier  # unless the caller keeps it, its weights make room for PyTorch
+    _write(paths, state, config, config)
     changed = {key: value for key, value in options.items() if value != getattr(MODELS[name], key)}
     log.info("It loads into %s", _call("torch_ref.create_model", name, changed))
     unseen = [key for key in changed if key in ("num_heads", "pool", "eps", "lrn", "variant")]
@@ -116,8 +117,10 @@ def _write(paths: list[Path], state: State, config: str, note: str | None) -> No
             tensors: Any = OrderedDict((key, torch.from_numpy(value)) for key, value in state.items())
             if note:
                 tensors._metadata = {"jaxvision": {"config": note}}
-            with draft.open("wb") as file:  # so that a full disk is an OSError
-                torch.save(tensors, file)
+            try:
+                torch.save(tensors, draft)
+            except RuntimeError as error:
+                raise OSError(f"Could not write {paths[0]} ({error}). Check the free space.") from error
         else:
             write_safetensors(draft, state, {"format": "pt"} | ({"jaxvision": note} if note else {}))
 

@@ -72,9 +72,9 @@ def convert_module(
         raise InputError("Its output hardly depends on its input, so nothing can be verified. Check its forward pass.")
     least = math.inf
     for candidate in _candidates(found, stated):
-        error = _error(settle(random, name, candidate, notify=False), images, wanted)
+        error = _error(settle(random, name, candidate), images, wanted)
         if error <= TOLERANCE:
-            result = settle(found, name, candidate, notify=False)
+            result = settle(found, name, candidate)
             if (error := _error(result, images, expected)) <= TOLERANCE:
                 log.info("Verified against the module's own forward pass: relative error %.1e.", error)
                 return result, _carried(probe, result)
@@ -98,7 +98,8 @@ def _private_copy(module: Any) -> torch.nn.Module:
     # Modules often keep activations for plots, and those cannot be copied while they are part of a graph.
     kept = [x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)]
     try:
-        probe = copy.deepcopy(module, {id(tensor): tensor.detach().cpu().clone() for tensor in kept})
+        with torch.no_grad():
+            probe = copy.deepcopy(module, {id(tensor): tensor.detach().cpu().clone() for tensor in kept})
     except (TypeError, RuntimeError) as error:
         raise InputError(f"It cannot be copied ({error}). Pass the network alone, without its trainer.") from error
     return probe.cpu().float().eval()
@@ -110,11 +111,14 @@ def _arrays(tensors: Mapping[str, Any]) -> State:
 
 def _fill(tensors: Mapping[str, torch.Tensor], weights: State) -> None:
     """A strict `load_state_dict` that looks past the prefix under which a trainer kept the module."""
-    wanted = {key: tuple(value.shape) for key, value in drop_bookkeeping(_arrays(tensors)).items()}
-    weights, longest = drop_bookkeeping(weights), max(wanted, key=len, default="")
+    wanted = {key: tuple(value.shape) for key, value in drop_bookkeeping(_arrays(tensors), []).items()}
+    notes: list[str] = []
+    weights, longest = drop_bookkeeping(weights, notes), max(wanted, key=len, default="")
     prefix = min((key.removesuffix(longest) for key in weights if key.endswith(longest)), key=len, default="")
     weights = {key.removeprefix(prefix): value for key, value in weights.items()}
     check_shapes(weights, wanted)
+    for note in notes:
+        log.warning(note)
     for key, value in weights.items():
         tensors[key].data.copy_(torch.from_numpy(value.astype(np.float32)))
 
@@ -136,7 +140,8 @@ def _first_pass(
     probe: torch.nn.Module, tensors: Mapping[str, torch.Tensor], options: dict[str, Any], example: Any
 ) -> tuple[torch.Tensor, Trace, np.ndarray]:
     """Images that the module accepts, the calls that it makes on them, and its output."""
-    kernels = [tensor.shape for tensor in tensors.values() if getattr(tensor, "ndim", 0) == 4]
+    grouped = {id(part.weight) for part in probe.modules() if isinstance(part, torch.nn.Conv2d) and part.groups > 1}
+    kernels = [x.shape for x in tensors.values() if getattr(x, "ndim", 0) == 4 and id(x) not in grouped]
     if not kernels:
         raise InputError("It has no convolution, so it is not a LeNet, AlexNet, VGG, ViT or ResNet.")
     first = min(kernels, key=lambda shape: shape[1])

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -89,11 +89,11 @@ def load(
                 files = some(sorted(file.name for file in path.iterdir() if file.suffix in SUFFIXES))
                 advice = f"Name one of its files: {files}." if files else "If it is a run, it has saved no weights yet."
                 raise InputError(f"This folder has no {saved.CONFIG}, so it is not a saved model. {advice}")
-            return _from_repository(in_folder(path), request)
+            return _from_folder(path, request)
         if not path.is_file():
             return _from_repository(on_hub(name), request)
         if path.name in WEIGHT_FILES and _is_described(path.parent):
-            return _from_repository(in_folder(path.parent), request, (path.name,))
+            return _from_folder(path.parent, request, (path.name,))
         state, note = read_checkpoint(path, subtree)
         return _from_state(
             state, _ours(parse_json(note, "Its config")) if isinstance(note, str) else Description(), request
@@ -129,6 +129,11 @@ def _is_described(folder: Path) -> bool:
     """Whether the folder's config is a model's, rather than a training script's own."""
     config = folder / saved.CONFIG
     return config.is_file() and bool(read_json(config).keys() & {"format_version", "pretrained_cfg", "model_type"})
+
+
+def _from_folder(folder: Path, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
+    fetch = in_folder(folder.absolute())
+    return replace(_from_repository(fetch, request, names), membership=fetch(saved.MEMBERSHIP))
 
 
 def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
@@ -200,7 +205,7 @@ def _from_state(state: State, description: Description, request: _Request) -> Cl
         return _finish(weights, description if description.name else seen, request)
     if description.name:
         found = match(state, description.name, description.options)
-        return _finish(settle(found, description.name, description.options, notify=False), description, request)
+        return _finish(settle(found, description.name, description.options), description, request)
     found = match(state, _name(request), request.options)
     return _finish(settle(found, _name(request), describing(found, request.options)), description, request)
 
@@ -208,6 +213,8 @@ def _from_state(state: State, description: Description, request: _Request) -> Cl
 def _finish(weights: Weights, description: Description, request: _Request) -> Classifier:
     """Makes the changes that the caller asked for."""
     old, options = weights.model, request.options
+    for note in weights.notes:
+        log.warning(note)
     if description.name and (name := _name(request)):
         _check_name(old, name, options)
     changes = {key: value for key, value in options.items() if key not in CONVENTIONS}

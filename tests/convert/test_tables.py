@@ -61,7 +61,7 @@ def test_wrapper_segments_go_at_any_depth_but_never_merge_two_tensors():
 def test_timm_tables_run_both_ways(name):
     model = narrow(name)
     state = random_state(model)
-    layout, back = layouts.from_layout(layouts.to_timm(state, type(model)))
+    layout, back = layouts.from_layout(layouts.to_timm(state, type(model)), [])
     assert layout.owner == "timm"
     assert identical(back, state)
 

@@ -155,6 +155,13 @@ def test_an_example_sets_the_size_and_unused_layers_are_reported(caplog):
         jv.from_torch(module, example=torch.zeros(1, 28, 28, 1))
 
 
+def test_a_head_beside_the_backbone_is_adopted_and_announced_once(caplog, trained, agree):
+    backbone = changed("resnet50", lambda m: setattr(m, "fc", torch.nn.Identity()))
+    module = trained(torch.nn.Sequential(backbone, torch.nn.Dropout(), torch.nn.Linear(128, 5, bias=False)))
+    agree(jv.from_torch(module, image_size=32), module)
+    assert caplog.text.count("Took 2 as the head") == 1
+
+
 def test_a_backbone_is_verified_by_its_features_and_gets_a_head_on_request(trained):
     module = trained(changed("resnet50", lambda m: setattr(m, "fc", torch.nn.Identity()))).eval()
     with pytest.raises(jv.InputError, match="no head"):
