@@ -31,16 +31,17 @@ def example_order(seed: int | Array, step: int | Array, examples: int, batch_siz
 
     Each epoch is a permutation that is computed for the batch's own positions only, so the cost does not depend on
     `examples`. A round scrambles the positions below the largest power of two by an invertible hash, and then
-    reverses the whole range, which brings the others within reach. A batch larger than the data repeats examples.
+    reverses or riffles the whole range, which brings the others within reach. A batch larger than the data repeats it.
     """
     xp: Any = jnp if isinstance(seed, jax.Array) or isinstance(step, jax.Array) else np
     seed, step = (xp.asarray(x % 2**32 if isinstance(x, int) else x).astype(np.uint32).reshape(1) for x in (seed, step))
     steps, bits = steps_per_epoch(examples, batch_size), examples.bit_length() - 1
     keys = _hash(_hash(_hash(seed) + step // steps) + xp.arange(_ROUNDS, dtype=np.uint32))
     index = (step % steps * batch_size + xp.arange(batch_size, dtype=np.uint32)) % examples
-    for key in keys:
+    for number, key in enumerate(keys):
         scrambled = (index * (key | 1) + (key >> 11)) & (2**bits - 1)
-        index = examples - 1 - xp.where(index < 2**bits, scrambled ^ (scrambled >> (bits // 2 + bits % 2 or 1)), index)
+        index = xp.where(index < 2**bits, scrambled ^ (scrambled >> (bits // 2 + bits % 2 or 1)), index)
+        index = (index >> 1) + (index & 1) * ((examples + 1) // 2) if number % 2 else examples - 1 - index
     return index.astype(np.int32)
 
 

@@ -128,6 +128,8 @@ def _format(folder: Path) -> str:
 
 
 def _records(path: Path, size: int) -> np.ndarray:
+    if not path.is_file():
+        raise InputError(f"{path.parent} lacks the file {path.name}. {_AGAIN}")
     held = path.stat().st_size
     if held > MAX_BYTES:
         raise InputError(f"{path} has {held:,} bytes; the limit is {MAX_BYTES:,}. {_AGAIN}")
@@ -140,8 +142,9 @@ def _unpickle_records(path: Path) -> np.ndarray:
     """Picks the labels and the pixels out of a pickle's instructions, none of which is run."""
     labels: list[int] = []
     pixels, key = b"", None
+    data = _records(path, 1).tobytes()
     try:
-        for opcode, value, _ in pickletools.genops(_records(path, 1).tobytes()):
+        for opcode, value, _ in pickletools.genops(data):
             if isinstance(value, str | bytes):
                 value = value.encode("latin-1") if isinstance(value, str) else value
                 pixels, key = max(pixels, value, key=len), value

@@ -68,6 +68,8 @@ def histogram_statistics(counts: Int[np.ndarray, "channels 256"]) -> tuple[np.nd
 
 
 def _for_side(preprocess: Preprocess, side: int, augment: Augment) -> Preprocess:
+    if preprocess.side < min(side, preprocess.inner):  # the weights were last trained on smaller images than these
+        preprocess = replace(preprocess, resize=preprocess.inner, crop=None)
     margin = canvas(augment, preprocess).side / preprocess.side
     if augment.crop == "random" and margin == 1:  # the weights were trained without one
         margin = 8 / 7

@@ -1,6 +1,6 @@
 """A data set as training and evaluation see it, whatever it was read from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -61,6 +61,7 @@ class Dataset:
     held_out: bool  # whether "val" was taken out of the training images
     skipped: tuple[str, ...]  # a line for each unusable image that was left out
     listing: Listing = field(repr=False)
+    matched_to: Sequence[str] | int | None = field(repr=False)  # the `class_names` that it was opened with
 
     def split(self, name: str) -> Split:
         """A split by name. "all" joins them."""

@@ -31,6 +31,8 @@ def _from_folder(folder: Path, encoding: str | None) -> Examples:
     tables = [Path(e.path) for e in inside if e.name.lower().endswith((".csv", ".tsv")) and e.is_file()]
     listed, passed_over = _from_tables([table for table in tables if "submission" not in table.name.lower()], encoding)
     by_split = {sub: split for sub in subfolders if (split := split_named(sub.name)) and _has_subfolders(sub)}
+    if len(by_split) == 1 and len(subfolders) > 2 and not split_named(min(by_split).name, exactly=True):
+        by_split = {}  # a class, such as "bullet train"
     if passed_over and not listed and not by_split and sum(not split_named(sub.name) for sub in subfolders) < 2:
         raise passed_over[0]  # the folders are hardly classes, so the labels were meant to be in this file
     for reason in passed_over:
@@ -75,6 +77,8 @@ def _merge(parts: Mapping[Path, Examples]) -> Examples:
 
 def _from_classes(folder: Path) -> list[Example]:
     inside = entries(folder)
+    if [entry.name for entry in inside] == [folder.name] and not _has_images(folder / folder.name):
+        folder, inside = folder / folder.name, entries(folder / folder.name)  # as an archive unpacks
     classes = {Path(entry.path): list(walk_images(entry.path)) for entry in inside if entry.is_dir()}
     if not any(classes.values()):
         raise InputError(f"{folder} holds no labelled images. {_LAYOUTS}")

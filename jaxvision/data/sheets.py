@@ -55,7 +55,8 @@ def _decode(path: Path, encoding: str | None) -> str:
             return data.decode(encoding).removeprefix("\ufeff")
         except (LookupError, ValueError) as error:
             raise InputError(f"{path} cannot be read as {encoding}: {error}. Save it as CSV UTF-8.") from error
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"), preemptive_behaviour=False).best()
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"), preemptive_behaviour=False)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)  # valid Unicode is no accident
     # Western words never have three accented letters in a row, but another script misread as Western does.
     if match is None or "\0" in str(match) or (match.encoding == "cp1252" and re.search(b"[\x80-\xff]{3}", data)):
         raise InputError(

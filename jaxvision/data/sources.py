@@ -49,6 +49,8 @@ def open_dataset(
     """
     if val_fraction is not None and not 0 <= val_fraction < 1:
         raise InputError(f"The validation fraction must be at least 0 and below 1, not {val_fraction}.")
+    if isinstance(data, Dataset) and class_names is None:
+        class_names = data.matched_to
     name, listing = _read(data)
     names, labels = number_classes(name, listing, class_names)
     ends = np.cumsum([len(numbers) for numbers in labels.values()])
@@ -76,7 +78,7 @@ def open_dataset(
             raise unusable(list(faults.values()), "No image is left. Check the paths.")
         log.warning("Skipping %d unusable of %d images. `jaxvision inspect` lists them.", len(faults), ends[-1])
     splits = {split: splits[split] for split in SPLITS if splits.get(split)}
-    return Dataset(name, names, splits, held_out, tuple(faults.values()), listing)
+    return Dataset(name, names, splits, held_out, tuple(faults.values()), listing, class_names)
 
 
 def _read(data: Data) -> tuple[str, Listing]:

@@ -118,10 +118,10 @@ def _cut_header(rows: list[Row], column: int, locator: Locator, split: str | Non
     named = [n for n in range(first) if len(rows[n].cells) > 1 and _FILE.fullmatch(_word(rows[n].cell(column)))]
     if named:
         first = named[-1] + 1
-    else:
+    elif first < len(rows) and not is_image_name(rows[first].cell(column)):
         later = {cell for row in rows[first : first + 10_000] for cell in row.cells} - {""}
         while first and len(above := rows[first - 1].cells) > 1 and len(above) == len(rows[first].cells):
-            if not (later.intersection(above) or re.search(r"\d\d", rows[first - 1].cell(column))):
+            if not (all(above) and (later.intersection(above) or re.search(r"\d\d", rows[first - 1].cell(column)))):
                 break
             first -= 1
     header = rows[first - 1].cells if first else []

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordReader
-from tensorflow_datasets.proto.tf_example_pb2 import Example
+from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxvision.errors import InputError
 from jaxvision.files import atomic
@@ -33,7 +33,7 @@ def write_index(builder: Any, slices: dict[str, str], path: Path) -> dict[str, A
         for part in _instructions(info, wanted):
             shard = shards.setdefault(part.filename, len(shards))
             for number, offset, record in read(part.filename, part.skip, part.skip + part.take):
-                features = Example.FromString(record).features.feature
+                features = tf_example_pb2.Example.FromString(record).features.feature
                 data = features[image].bytes_list.value[0]
                 key = int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
                 yield shard, number, offset + record.index(data), len(data), features[label].int64_list.value[0], key
