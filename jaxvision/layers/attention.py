@@ -1,5 +1,7 @@
 """Multi-head self-attention."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -52,12 +54,20 @@ def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) 
     return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
 
 
+@jax.custom_vjp
 def _flash_attention(q: Heads, k: Heads, v: Heads) -> Heads:
-    """JAX refuses to differentiate cuDNN's kernel at an odd length such as 197, so one unread token is added."""
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+
+
+def _even_flash_attention(q: Heads, k: Heads, v: Heads) -> Heads:
+    """JAX refuses to differentiate cuDNN's kernel at an odd length such as 197, so this adds one unread token."""
     batch, tokens = q.shape[:2]
     q, k, v = (jnp.pad(x, [(0, 0), (0, tokens % 2), (0, 0), (0, 0)]) for x in (q, k, v))
     lengths = jnp.full(batch, tokens, jnp.int32) if tokens % 2 else None
     return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")[:, :tokens]
+
+
+_flash_attention.defvjp(partial(jax.vjp, _even_flash_attention), lambda pull_back, g: pull_back(g))
 
 
 def _cudnn_takes(q: Heads, k: Heads) -> bool:

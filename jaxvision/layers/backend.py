@@ -13,6 +13,14 @@ Tree = TypeVar("Tree")
 # True float32. Left alone, recent NVIDIA cards round the operands to TF32. 16-bit products are unaffected.
 PRECISION = jax.lax.Precision.HIGHEST
 
+COMPILER_OPTIONS: dict[str, Any] = {
+    # Records convolutions and loops into CUDA graphs too, which halves the time of a ResNet on one image.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONVOLUTION",
+    "xla_gpu_graph_min_graph_size": 1,
+    # cuBLAS is as fast on these shapes, and needs no search among generated kernels.
+    "xla_gpu_enable_triton_gemm": False,
+}
+
 
 def platform() -> str:
     """Where the program being traced will run: "cpu", "gpu" or "tpu". Honours `jax.default_device`."""
@@ -41,5 +49,5 @@ def fence(arrays: Tree) -> Tree:
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Any:
-    """`jax.jit` with the compiler options that suit the back end. Only for an outermost program."""
-    return jax.jit(function, **settings)
+    """`jax.jit` with tuned compiler options. JAX takes those only for an outermost program."""
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS, **settings)

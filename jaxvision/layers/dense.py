@@ -6,7 +6,7 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
 from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, platform, wide
+from jaxvision.layers.backend import PRECISION, wide
 from jaxvision.layers.matmul import matmul
 
 
@@ -33,7 +33,7 @@ def project(
     fast: bool,
 ) -> Float[Array, "*batch outputs"]:
     """`x @ kernel + bias` in the dtype of `x`."""
-    if fast and platform() == "cpu":
+    if fast:
         return add_bias(matmul(x, kernel.astype(wide(x.dtype))), bias).astype(x.dtype)
     return add_bias(jnp.matmul(x, kernel.astype(x.dtype), precision=PRECISION), bias)
 

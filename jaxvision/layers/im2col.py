@@ -26,7 +26,7 @@ def _rows(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "bat
 def convolve(
     x: Float[Array, "batch h w c"], kernel: Float[Array, "size size c k"], windows: Windows
 ) -> Float[Array, "batch h2 w2 k"]:
-    """Any convolution, with operands in the dtype of `x` and a result in the kernel's."""
+    """Any convolution, with operands in the dtype of `x`."""
     y = a_b(_rows(x, windows), kernel.astype(x.dtype).reshape(-1, kernel.shape[-1]))
     return y.reshape(len(x), *windows.grid, -1)
 
@@ -41,7 +41,7 @@ def _backward(windows: Windows, saved: tuple[Array, Array], g: Array) -> tuple[A
     rows = a_bt(g, kernel.astype(x.dtype).reshape(-1, g.shape[-1])).reshape(len(x), -1, windows.size**2, x.shape[-1])
     dx = reduce(operator.add, (gather(rows, [window, place]) for place, window in windows.covers()))
     x, g = fence((x, g))  # cuts the windows anew, instead of holding on to the forward pass's
-    return dx.astype(x.dtype), at_b(_rows(x, windows), g).reshape(kernel.shape)
+    return dx.astype(x.dtype), at_b(_rows(x, windows), g).reshape(kernel.shape).astype(kernel.dtype)
 
 
 convolve.defvjp(_forward, _backward)

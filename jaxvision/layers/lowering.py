@@ -18,7 +18,7 @@ Images = Float[Array, "batch h w c"]
 Kernel = Float[Array, "size size c k"]
 Bias = Float[Array, " k"] | None
 
-FEW_CHANNELS = 32  # fewer than this leave a CPU's vector registers, and its matrix kernels, mostly idle
+FEW_CHANNELS = 32  # fewer than this leave vector registers and cuDNN's kernels mostly idle
 
 
 def plain(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) -> Float[Array, "batch h2 w2 k"]:
@@ -39,17 +39,17 @@ def fastest(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) ->
     """The same function as `plain`, by the quickest route."""
     size, _, inputs, outputs = kernel.shape
     windows = Windows.sliding(x.shape, size, stride, padding)
-    if platform() == "cpu" and size == 1 and not padding:
+    cpu, thin = platform() == "cpu", max(inputs, outputs) < FEW_CHANNELS
+    if size == 1 and not padding and (cpu or stride == 1):
         return project(lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1)), kernel[0, 0], bias, fast=True)
-    if not padding and (size == stride or x.shape[1:3] == (size, size)):  # windows that do not overlap
-        x, kernel = _space_to_depth(x, kernel, windows._replace(step=size))
-        return project(x, kernel[0, 0], bias, fast=True)
-    if platform() != "cpu":
-        return plain(x, kernel, bias, stride, padding)
-    if stride > 2 and size > stride:
+    if size > 1 and not padding and (size == stride or x.shape[1:3] == (size, size)):  # windows that do not overlap
+        return fastest(*_space_to_depth(x, kernel, windows._replace(step=size)), bias, 1, 0)
+    if size > stride > (2 if cpu else 1) and inputs < 8:  # a strided first layer
         return fastest(*_space_to_depth(x, kernel, windows), bias, 1, 0)
+    if not cpu and not thin:
+        return plain(x, kernel, bias, stride, padding)
 
-    if stride == 1 and max(inputs, outputs) < FEW_CHANNELS and len(x) >= 8:
+    if cpu and thin and stride == 1 and len(x) >= 8:
         bias = jnp.zeros(outputs, kernel.dtype) if bias is None else bias
         return batch_last.convolve(x.astype(kernel.dtype), kernel, bias, windows).astype(x.dtype)
     if tile := _winograd_tile(x, kernel, windows):

@@ -1,8 +1,8 @@
-"""Matrix products in the forms that XLA's CPU back end runs fastest.
+"""Matrix products in the forms that XLA runs fastest. Leading axes are batch axes.
 
-Its best kernels take a left operand that is not transposed, and in 16 bits a right one that is not transposed either.
-Automatic differentiation asks for transposed operands and results, so the gradients are written out here.
-Products accumulate, and are returned, in at least float32. Leading axes are batch axes.
+Automatic differentiation asks for transposed operands and results, which XLA pays for with copies of whole kernels
+and activations, so the gradients are written out here. On a CPU, the best kernels take a left operand that is not
+transposed, and in 16 bits neither operand transposed and a float32 result. cuBLAS takes any form.
 """
 
 import jax
@@ -11,13 +11,14 @@ from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION, fence, wide
+from jaxvision.layers.backend import PRECISION, fence, platform, wide
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
     batch = tuple(range(a.ndim - 2))
     axes = (((a.ndim + a_axis,), (b.ndim + b_axis,)), (batch, batch))
-    return lax.dot_general(a, b, axes, precision=PRECISION, preferred_element_type=wide(a.dtype))
+    dtype = wide(a.dtype) if platform() == "cpu" else a.dtype
+    return lax.dot_general(a, b, axes, precision=PRECISION, preferred_element_type=dtype)
 
 
 def _transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
@@ -32,6 +33,8 @@ def a_b(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[A
 
 def a_bt(a: Float[Array, "*batch m k"], b: Float[Array, "*batch n k"]) -> Float[Array, "*batch m n"]:
     """`a @ b.T`."""
+    if platform() != "cpu":
+        return _dot(a, b, -1, -1)
     if a.shape[-2] <= 64 and b.shape[-2] >= 256:  # the right operand is repacked, so make it the small one
         return lax.optimization_barrier(a_b(b, _transposed(a))).mT
     return a_b(a, _transposed(b)) if a.dtype.itemsize == 2 else _dot(a, b, -1, -1)
@@ -39,6 +42,8 @@ def a_bt(a: Float[Array, "*batch m k"], b: Float[Array, "*batch n k"]) -> Float[
 
 def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
     """`a.T @ b`."""
+    if platform() != "cpu":
+        return _dot(a, b, -2, -2)
     if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
         a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
         return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
@@ -62,7 +67,7 @@ def _backward(saved: tuple[Array, Array | None], g: Array) -> tuple[Array | None
         # Unless this product provably precedes the optimiser's update, XLA copies the kernel on every step.
         dx, g = fence((a_bt(g, kernel.astype(x.dtype)), g))
         dx = dx.astype(x.dtype)
-    return dx, at_b(x, g)
+    return dx, at_b(x, g).astype(wide(x.dtype))
 
 
 _product.defvjp(_forward, _backward, symbolic_zeros=True)

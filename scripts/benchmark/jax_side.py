@@ -31,6 +31,8 @@ def prepare(case: Case, mode: str) -> Side:
 
     if case.work == "infer":
         variables, forward = jit(model.init)(key, images), jit(model.apply)
+        variables = jax.tree.map(lambda x: x.astype(case.dtype), variables)  # cast once, as on the other side
+        images = images.astype(case.dtype)
         return Side(lambda: forward(variables, images), jax.block_until_ready, device_bytes)
 
     state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
