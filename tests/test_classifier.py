@@ -91,8 +91,9 @@ def test_a_failed_save_leaves_the_old_model(vit, folder, monkeypatch):
         raise OSError(28, os.strerror(28))
 
     monkeypatch.setattr(saved, "write_safetensors", full_disk)
-    with pytest.raises(OSError, match="space"):
-        dataclasses.replace(vit, class_names=None).save(folder, overwrite=True)
+    for target in (folder, folder / "new"):
+        with pytest.raises(OSError, match="space"):
+            dataclasses.replace(vit, class_names=None).save(target, overwrite=True)
     assert jv.load(folder).class_names == NAMES
     assert len(list(folder.iterdir())) == 2
 

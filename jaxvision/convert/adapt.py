@@ -30,7 +30,7 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
     new = create_model(name, **options | changes)
     leaves = flatten_dict(weights.variables)
     if new_head:
-        features = jnp.zeros((1, len(leaves["params", "head", "kernel"])))
+        features = leaves["params", "head", "kernel"].T[:1]  # of the right width and dtype
         head = new.make_head().init(jax.random.key(0), features)["params"]
         leaves |= {("params", "head", leaf): value for leaf, value in head.items()}
         log.warning("Made a new head for %d classes. It is untrained: fine-tune before you predict.", new.num_classes)

@@ -22,13 +22,17 @@ def owned(array: np.ndarray) -> np.ndarray:
 
 def on_device(array: np.ndarray) -> jax.Array:
     """A finished copy on the default device, with half precision widened to float32."""
-    if is_float(array) and array.itemsize < 4:
-        array = array.astype(np.float32)
+    array = widened(array)
     # `device_put` transposes four times as fast as `jnp.array`, in half the memory. But on a CPU it shares the memory
     # of an aligned, contiguous array, even with `may_alias=False`.
     placed = jax.device_put(array)
     shared = placed.unsafe_buffer_pointer() == array.ctypes.data
     return (jax.device_put(array.copy()) if shared else placed).block_until_ready()
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """Half precision as float32, which loses nothing. Any other array as it is."""
+    return array.astype(np.float32) if is_float(array) and array.itemsize < 4 else array
 
 
 def is_float(array: np.ndarray) -> bool:

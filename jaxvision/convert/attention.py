@@ -55,7 +55,7 @@ def standardise(state: State, model: ViT, conventions: dict[str, Any]) -> State:
 
 def looks_like_vit(state: State) -> bool:
     """One convolution, for the patches, and many dense layers."""
-    ranks = [value.ndim for key, value in state.items() if key.endswith("weight")]
+    ranks = [len(layer.shape) for layer in split_layers(state)[0]]
     return ranks.count(4) == 1 and ranks.count(2) >= 4 and ranks.count(1) >= 3
 
 

@@ -56,10 +56,11 @@ def match_chain(state: State, options: dict[str, Any], named: Any, traced: bool)
     chain = convs + dense
     names = list(layer_table(family(**revealed)).values())
     prefix = os.path.commonprefix([layer.name for layer in chain]).rpartition(".")[0]  # noqa: RUF071
-    body = zip(chain, names[:-1], strict=False)
-    if all(layer.name.removeprefix(prefix).lstrip(".") == name for layer, name in body):
+    # Fine-tuning renames torchvision's head. But conv1 to fc1 are everybody's names for LeNet, so only "head" is ours.
+    telling = names if family is LeNet else names[:-1]
+    if [layer.name.removeprefix(prefix).lstrip(".") for layer in chain[: len(telling)]] == telling:
         match.owner = "torch_ref" if family is LeNet else "torchvision"
-    if len(dense) == hidden_layers and not (match.owner and (family is LeNet or len(set(dense[-1].shape)) == 1)):
+    if len(dense) == hidden_layers and not (match.owner and len(set(dense[-1].shape)) == 1):
         raise InputError(f"These weights resemble {family.__name__}'s, but have one dense layer too few.")
     for layer, name in zip(chain, names, strict=False):
         match.state |= layer.renamed(name, fill_bias=traced)

@@ -81,7 +81,7 @@ def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
     notes = list(found.notes)
     if assumed := [key for key in UNSHOWN.get(found.family, ()) if key not in options]:
         values = ", ".join(f"{key}={getattr(model, key)}" for key in assumed)
-        notes.append(f"The weights do not show {values}. These are the defaults of {name or found.owner or preset}.")
+        notes.append(f"The weights do not show every option. Took the defaults of {name or 'their layout'}: {values}.")
     if isinstance(model, ViT):
         state = standardise(state, model, conventions)
     return Weights(model, to_variables(model, state, on_device), headless, tuple(notes))

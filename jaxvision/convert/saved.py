@@ -3,7 +3,8 @@
 import inspect
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +63,20 @@ def parse_config(config: dict[str, Any]) -> tuple[Any, Preprocess | None, list[s
     )
 
 
+@contextmanager
+def drafts(weights: Path, config: Path) -> Iterator[tuple[Path, Path]]:
+    """Scratch names for two files of one folder. Both are written in full before either appears or replaces another."""
+    if weights.parent.exists():
+        with atomic(config) as config_draft, atomic(weights) as weights_draft:
+            yield weights_draft, config_draft
+    else:
+        with atomic(weights.parent) as folder:
+            folder.mkdir()
+            yield folder / weights.name, folder / config.name
+
+
 def write_model(folder: Path, config: dict[str, Any], variables: Variables) -> None:
-    """Writes both files in full before either replaces an older one. Nothing else in the folder is touched."""
-    with atomic(folder / CONFIG) as config_draft, atomic(folder / WEIGHTS) as weights_draft:
+    with drafts(folder / WEIGHTS, folder / CONFIG) as (weights_draft, config_draft):
         config_draft.write_text(dump_config(config))
         write_safetensors(weights_draft, flatten_dict(dict(variables), sep="/"))
 

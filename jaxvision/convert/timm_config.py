@@ -45,7 +45,13 @@ ARGUMENTS: dict[type, dict[str, str]] = {
     ResNet: {"layers": "depths"},
     VGG: {},
 }
-FIXED = {"qkv_bias": (True,), "class_token": (True,), "act_layer": ("gelu",), "output_stride": (32,)}
+FIXED: dict[str, tuple[Any, ...]] = {
+    "qkv_bias": (True,),
+    "class_token": (True,),
+    "act_layer": ("gelu",),
+    "output_stride": (32,),
+}
+FIXED |= dict.fromkeys(("no_embed_class", "pre_norm", "qk_norm", "reg_tokens", "avg_down"), (False,))
 HARMLESS = re.compile(
     r"(\w+_)?drop_\w*rate|num_classes|in_chans|global_pool|weight_init|fix_init|zero_init_last|dynamic_img_size"
 )

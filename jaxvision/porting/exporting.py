@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert import layouts, timm_config
-from jaxvision.convert.arrays import State, write_safetensors
+from jaxvision.convert.arrays import State, widened, write_safetensors
 from jaxvision.convert.checkpoints import SUFFIXES
 from jaxvision.convert.locate import torchvision_name
-from jaxvision.convert.saved import CONFIG, WEIGHTS, dump_config, make_config
+from jaxvision.convert.saved import CONFIG, WEIGHTS, drafts, dump_config, make_config
 from jaxvision.convert.tables import to_state_dict
 from jaxvision.errors import InputError, require_extra
-from jaxvision.files import PathLike, atomic, refuse_existing
+from jaxvision.files import PathLike, refuse_existing
 from jaxvision.models import MODELS, ViT, describe
 from jaxvision.models.vit import sincos_positions
 
@@ -36,7 +36,7 @@ def to_torch(classifier: Classifier) -> "torch.nn.Module":
     name, options = describe(classifier.model)
     with torch.device("meta"):  # no random weights are made only to be replaced
         module = torch_ref.create_model(name, **options)
-    module.load_state_dict({key: torch.from_numpy(value) for key, value in state.items()}, assign=True)
+    module.load_state_dict({key: torch.from_numpy(widened(value)) for key, value in state.items()}, assign=True)
     return module.eval()
 
 
@@ -109,12 +109,12 @@ def _write(paths: list[Path], state: State, config: str, note: str | None) -> No
     as_pickle = paths[0].suffix != ".safetensors"
     if as_pickle:
         require_extra("torch", "torch", f"Writing {paths[0].name}, unlike a .safetensors file,")
-    with atomic(paths[1]) as config_draft, atomic(paths[0]) as draft:
+    with drafts(*paths) as (draft, config_draft):
         config_draft.write_text(config)
         if as_pickle:
             import torch
 
-            tensors: Any = OrderedDict((key, torch.from_numpy(value)) for key, value in state.items())
+            tensors: Any = OrderedDict((key, torch.from_numpy(widened(value))) for key, value in state.items())
             if note:
                 tensors._metadata = {"jaxvision": {"config": note}}
             try:

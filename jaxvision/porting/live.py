@@ -45,10 +45,11 @@ def convert_module(
     the same function, which an all-zero head or a barely trained block would hide.
     """
     probe = _private_copy(module)
-    tensors = clean_keys(probe.state_dict(keep_vars=True))
+    doubles = _arrays({key: x for key, x in probe.state_dict().items() if getattr(x, "dtype", None) == torch.float64})
+    tensors = clean_keys(probe.float().state_dict(keep_vars=True))
     if weights is not None:
         _fill(tensors, weights)
-    own = _arrays(tensors)
+    own = _arrays(tensors) | (clean_keys(doubles) if weights is None else {})  # JAX keeps float64 where it is enabled
     images, trace, expected = _first_pass(probe, tensors, options, example)
     refuse_foreign(trace)
     used = [*trace.used] or [*own]  # TorchScript shows no calls
@@ -87,7 +88,7 @@ def convert_module(
 
 
 def _private_copy(module: Any) -> torch.nn.Module:
-    """In evaluation mode and float32 on the CPU, which has no TF32. The caller's module is never touched."""
+    """In evaluation mode and on the CPU, which has no TF32. The caller's module is never touched."""
     if not isinstance(module, torch.nn.Module):
         raise InputError("from_torch takes a torch.nn.Module. For a file, use load; for a state dict, save it first.")
     wrappers = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
@@ -102,7 +103,7 @@ def _private_copy(module: Any) -> torch.nn.Module:
             probe = copy.deepcopy(module, {id(tensor): tensor.detach().cpu().clone() for tensor in kept})
     except (TypeError, RuntimeError) as error:
         raise InputError(f"It cannot be copied ({error}). Pass the network alone, without its trainer.") from error
-    return probe.cpu().float().eval()
+    return probe.cpu().eval()
 
 
 def _arrays(tensors: Mapping[str, Any]) -> State:

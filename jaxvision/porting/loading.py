@@ -184,6 +184,8 @@ def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) ->
     model, preprocess, class_names = saved.parse_config(config)
     if not path:
         raise InputError(f"It has a config but no {saved.WEIGHTS}. Copy the whole folder.")
+    if request.subtree or request.module is not None:
+        raise InputError("This is a saved jaxvision model, not a PyTorch checkpoint. Leave out --subtree and --module.")
     if isinstance(request.model, nn.Module):
         if request.options or request.new_head or request.preprocess == "imagenet":
             raise InputError("A module of your own cannot be changed on loading. Set its options on the module.")

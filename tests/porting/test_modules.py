@@ -58,6 +58,22 @@ def test_the_module_is_left_as_it_was_found():
     assert {leaf.dtype for leaf in jax.tree.leaves(classifier.variables)} == {np.dtype("float32")}
 
 
+def test_float64_survives_where_jax_has_it():
+    module = torch_ref.create_model("resnet50", num_classes=5, **NARROW["resnet50"]).double()
+    module.conv1.weight.data += 1e-12
+    with jax.enable_x64():
+        assert torch.equal(jv.to_torch(jv.from_torch(module)).conv1.weight, module.conv1.weight)
+
+
+def test_everybodys_names_for_lenet_imply_no_defaults(tmp_path):
+    state = torch_ref.create_model("lenet5").state_dict()
+    torch.save(state, tmp_path / "ours.pt")
+    torch.save({key.replace("head", "fc2"): value for key, value in state.items()}, tmp_path / "theirs.pt")
+    with pytest.raises(jv.InputError, match="do not show its activation, pool"):
+        jv.load(tmp_path / "theirs.pt")
+    assert jv.load(tmp_path / "ours.pt").model == jv.load(tmp_path / "theirs.pt", model="lenet5").model
+
+
 def test_an_all_zero_head_does_not_hide_the_encoder():
     module = VisionTransformer(12, 4, 2, 4, 16, 64, num_classes=5, norm_layer=partial(torch.nn.LayerNorm, eps=1e-3))
     classifier = jv.from_torch(module)
@@ -116,6 +132,16 @@ def test_layers_that_nothing_orders_are_refused_from_a_file(tmp_path):
     torch.save(state, tmp_path / "vgg.pt")
     with pytest.raises(jv.InputError, match=r"order of .*left.* is ambiguous"):
         jv.load(tmp_path / "vgg.pt", depths=(1, 1, 2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    "key", ["embed.projection.0.weight", "last.weight", "stack.1.linear1.weight", "embed.positions"]
+)
+def test_an_empty_tensor_in_a_vit_of_ones_own_is_refused(tmp_path, key):
+    state = own.EncoderViT().state_dict()
+    torch.save(state | {key: state[key][:0]}, tmp_path / "vit.pt")
+    with pytest.raises(jv.InputError):
+        jv.load(tmp_path / "vit.pt", num_heads=2, eps=1e-5, pool="cls")
 
 
 def changed(name, change):
