@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxvision.data import colour, geometry
+from jaxvision.data.fusion import unfused
 from jaxvision.data.geometry import Boxes, Images, Pixels
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
@@ -87,14 +88,19 @@ def _corners(draws: Draws, largest: int | Array) -> Int[Array, "batch 2"]:
 
 def _move(augment: Augment, side: int, draws: Draws, images: Pixels) -> Pixels:
     """The changes that only copy pixels, made while these are still bytes."""
-    if augment.crop == "random":
-        images = geometry.crop(images, _corners(draws, images.shape[1] - side), side, side)
-    if augment.shift:
-        images = geometry.shift(images, _corners(draws, 2 * augment.shift) - augment.shift, augment.shift)
-    for axis, chance in ((1, augment.vflip), (2, augment.hflip)):
-        if chance:
-            images = geometry.flip(images, next(draws) < chance, axis)
-    return images
+    if augment.crop != "random" and not (augment.shift or augment.vflip or augment.hflip):
+        return images
+    corners, offsets = _corners(draws, images.shape[1] - side), _corners(draws, 2 * augment.shift) - augment.shift
+    flips = ((1, augment.vflip, next(draws)), (2, augment.hflip, next(draws)))
+
+    def move() -> Pixels:
+        moved = geometry.crop(images, corners, side, side) if augment.crop == "random" else images
+        moved = geometry.shift(moved, offsets, augment.shift) if augment.shift else moved
+        for axis, chance, draw in flips:
+            moved = geometry.flip(moved, draw < chance, axis) if chance else moved
+        return moved
+
+    return unfused(move, flips[0][2][0] >= 0)
 
 
 def _jitter(augment: Augment, draws: Draws, images: Images) -> Images:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxvision.data.cache import Rows
+from jaxvision.data.fusion import unfused
 from jaxvision.errors import InputError
 
 _HOST_BUDGET = 1 << 30  # bytes of resident data where the device is the CPU
@@ -57,9 +58,8 @@ def take_batch(
     images: Array, labels: Int[Array, " n"], seed: int | Array, step: int | Array, batch_size: int
 ) -> tuple[Array, Int[Array, " batch"]]:
     """Batch number `step` of data that is on the device. Call it inside `jax.jit`, with the data as arguments."""
-    # Without the barrier XLA may fuse the order into the copy, and compute it again for every pixel.
-    order = jax.lax.optimization_barrier(example_order(seed, jnp.asarray(step), len(labels), batch_size))
-    return images.at[order].get(mode="promise_in_bounds"), labels.at[order].get(mode="promise_in_bounds")
+    order = example_order(seed, jnp.asarray(step), len(labels), batch_size)
+    return unfused(lambda: (images.at[order].get(mode="promise_in_bounds"), labels[order]), order[0] >= 0)
 
 
 def fits_on_device(nbytes: int) -> bool:

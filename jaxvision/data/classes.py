@@ -72,6 +72,9 @@ def _from_text(name: str, listing: Listing, strict: bool) -> Numbered:
             f"{name} has no training image for the labels {_some(sorted(untrained))}, which its other splits use. "
             f"The training labels are {_some(sorted(found - untrained))}. Correct the spelling or add images."
         )
+    spellings = Counter(map(str.casefold, found))
+    if alike := sorted(label for label in found if spellings[label.casefold()] > 1 and len(label) > 1):
+        log.warning("These labels of %s differ only in case, and count as separate classes: %s", name, _some(alike))
     numerals = tuple(map(str, range(len(found))))
     names = numerals if found == set(numerals) else tuple(sorted(found))
     index = {label: number for number, label in enumerate(names)}

@@ -82,8 +82,7 @@ def rotate(images: Images, degrees: Float[Array, " batch"]) -> Images:
     angle = jnp.deg2rad(degrees)[:, None, None]
     y = jnp.arange(height, dtype=images.dtype)[None, :, None] - (height - 1) / 2
     x = jnp.arange(width, dtype=images.dtype)[None, None, :] - (width - 1) / 2
-    # The barrier keeps XLA from taking the sine and cosine again for every pixel.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
     # Positions count from a black border, two pixels wide, into which all that lies outside is clipped.
     row = jnp.clip(cos * y + sin * x + (height + 3) / 2, 0, height + 2)
     column = jnp.clip(cos * x - sin * y + (width + 3) / 2, 0, width + 2)

@@ -63,11 +63,16 @@ def read_table(path: Path, split: str | None, encoding: str | None = None) -> di
 
 
 def _check(path: Path, row: Row, width: int, needed: dict[str, str | None]) -> None:
-    absent = [name for name, cell in needed.items() if not cell or "\n" in cell]
-    if absent or len(row.cells) > width:
-        fault = f"has no {absent[0]}" if absent else f"has {len(row.cells)} cells, not {width}"
-        remedy = "Fill it in or delete the row." if absent else "Put quotation marks around a cell with a separator."
-        raise InputError(f"{path}, row {row.number} {fault}: {row.cells!r:.200}. {remedy}")
+    def fault(what: str, remedy: str) -> InputError:
+        return InputError(f"{path}, row {row.number} has {what}: {row.cells!r:.200}. {remedy}")
+
+    for name, cell in needed.items():
+        if not cell:
+            raise fault(f"no {name}", "Fill it in or delete the row.")
+        if "\n" in cell:
+            raise fault(f"a line break in its {name}", "Remove it, or close the quotation marks.")
+    if len(row.cells) > width:
+        raise fault(f"{len(row.cells)} cells, not {width}", "Put quotation marks around a cell with a separator.")
 
 
 def _word(cell: str) -> str:
@@ -152,11 +157,12 @@ def _label_column(path: Path, header: list[str], rows: list[Row], taken: set[int
     unnamed = {c for c in cells if header and re.fullmatch(r"(unnamed\d+|index)?", names[c])}
     counters = {c for c, values in cells.items() if len(set(values)) == len(values) and "".join(values).isdigit()}
     candidates = [column for column in cells if column not in counters & unnamed]
-    if not candidates:
+    labelled = [column for column in range(width) if column not in taken and _LABEL.fullmatch(names[column])]
+    if not candidates or (labelled and not cells.keys() & labelled):
         raise NoLabels(f"{path} lists images but no labels. Add a column called 'label'.")
     for narrower in (
         [column for column in candidates if names[column] == "label"],
-        [column for column in candidates if _LABEL.fullmatch(names[column])],
+        [column for column in candidates if column in labelled],
         [column for column in candidates if column not in counters],
     ):
         if narrower:

@@ -132,6 +132,8 @@ def test_a_competitions_unlabelled_files_are_passed_over(tmp_path, save_image, c
         ("", "No column"),
         ("image,label\n", "No column"),
         ("image\n001.png\n", "no labels"),
+        ("image,label,owner\n001.png,,a\n002.png,,b\n", "no labels"),
+        (CLEAN.replace("NA", '"a\nb"'), "row 3 has a line break"),
         ("image,label\nx.png,a\n", "nowhere"),
         (CLEAN.replace("NA", ""), "row 3 has no label"),
         (CLEAN.replace("NA", "a,b"), "row 3 has 3 cells"),
