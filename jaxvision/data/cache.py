@@ -1,7 +1,7 @@
 """Rows that are costly to make, such as decoded images, kept on disk under 64-bit keys.
 
 A store is two files that only ever grow: the rows, and their keys. A key is written once its row is safely on disk, so
-an interrupted run loses a few seconds and corrupts nothing, and a run that is reading is never disturbed.
+an interrupted run loses a few hundred rows and corrupts nothing, and a run that is reading is never disturbed.
 """
 
 import errno
@@ -13,6 +13,7 @@ import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ from jaxvision.files import cache_folder
 
 log = logging.getLogger(__name__)
 Keys = UInt64[np.ndarray, " n"]
-_COMMIT_SECONDS = 5
+_COMMIT_ROWS = 256
+_REPORT_SECONDS = 5
 
 
 def digest(data: Any) -> bytes:
@@ -58,7 +60,9 @@ class DiskArray:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         offsets = self._offsets[index]
-        rows = np.empty((offsets.size, *self.shape[1:]), np.uint8)
+        # On a CPU, JAX adopts memory that starts at a multiple of 64, and copies any other.
+        spare = np.empty(offsets.size * math.prod(self.shape[1:]) + 64, np.uint8)
+        rows = spare[-spare.ctypes.data % 64 :][: len(spare) - 64].reshape(-1, *self.shape[1:])
         for row, offset in zip(rows, offsets.ravel().tolist(), strict=True):
             if os.preadv(self._file, [row], offset) != row.nbytes:
                 raise InputError(f"{self._path} was cut short while in use. Run the command again to rebuild it.")
@@ -121,25 +125,26 @@ def _recover(row_path: Path, key_path: Path, size: int, in_use: Keys) -> Keys:
 
 
 def _append(row_path: Path, key_path: Path, keys: Keys, rows: Iterable[bytes]) -> None:
-    written = committed = 0
-    with row_path.open("ab") as row_file, key_path.open("ab") as key_file:
+    with row_path.open("ab") as row_file, key_path.open("ab") as key_file, ThreadPoolExecutor(1) as background:
 
-        def commit() -> float:
-            nonlocal committed
+        def commit(count: int) -> None:
             row_file.flush()
             os.fsync(row_file.fileno())
-            fresh, committed = keys[committed:written], written
-            key_file.write(fresh.tobytes())
+            key_file.write(keys[(key_file.tell() - start) // 8 : count].tobytes())
             key_file.flush()
-            return time.monotonic() + _COMMIT_SECONDS
 
-        due = time.monotonic() + _COMMIT_SECONDS
+        start, written, reported = key_file.tell(), 0, time.monotonic()
+        committing = background.submit(commit, 0)  # so that decoding never waits for the disk
         try:
             for row in rows:
                 row_file.write(row)
                 written += 1
-                if time.monotonic() > due:
-                    due = commit()
+                if written % _COMMIT_ROWS == 0 and committing.done():
+                    committing.result()
+                    committing = background.submit(commit, written)
+                if time.monotonic() > reported + _REPORT_SECONDS:
+                    reported = time.monotonic()
                     log.info("Read %s of %s images", f"{written:,}", f"{len(keys):,}")
         finally:
-            commit()
+            committing.result()
+            commit(written)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from jaxvision.data import cache as store
 from jaxvision.data import pools
 from jaxvision.data.decode import load_image, load_images
 from jaxvision.data.preprocess import Preprocess
@@ -94,6 +95,16 @@ def test_stale_rows_are_dropped_without_disturbing_a_reader(pets, cache, save_im
     np.testing.assert_array_equal(reader, old)
     np.testing.assert_array_equal(reader[np.array([3, 0, 3])], old[[3, 0, 3]])
     np.testing.assert_array_equal(reader[-1], old[-1])
+
+
+def test_rows_are_committed_along_the_way_under_their_own_keys(monkeypatch):
+    monkeypatch.setattr(store, "_COMMIT_ROWS", 3)
+    keys = np.random.default_rng(0).permutation(5000).astype("<u8")
+    for wanted in (keys[:2000], keys):
+        store.cached_rows(
+            "numbers", (8,), wanted, lambda at, wanted=wanted: (key.tobytes() for key in wanted[at]), keys
+        )
+    assert store.cached_rows("numbers", (8,), keys, None, keys)[:].tobytes() == keys.tobytes()
 
 
 def test_runs_that_start_together_decode_once(pets, decoded):
