@@ -7,11 +7,10 @@ import sys
 from jaxvision.files import cache_folder
 from jaxvision.reports.text import printable
 
-# XLA's CPU back end allocates its scratch memory anew for every step. By default glibc hands such blocks back to the
-# kernel each time, and faulting them in again costs a quarter of a step. These keep them, on huge pages.
-ALLOCATOR = ":".join(
-    f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={1 << 40}", "arena_max=1", "hugetlb=1")
-)
+# XLA's CPU back end allocates its scratch memory anew for every step, and faulting it in page by page costs a quarter
+# of the step. These keep small blocks and put large ones on huge pages. Keeping the large ones too is a tenth faster,
+# but fragments the heap until it holds three copies.
+ALLOCATOR = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
 
 
 def restart_with_allocator() -> None:

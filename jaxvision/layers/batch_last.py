@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION
+from jaxvision.layers.backend import PRECISION, fence
 from jaxvision.layers.matmul import a_b, a_bt
 from jaxvision.layers.windows import Windows, cut, paste
 
@@ -28,7 +28,9 @@ def _spread(kernel: Float[Array, "size size c k"]) -> Float[Array, "tile_k span_
 
 
 def _columns(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "place_c window_batch"]:
-    return cut(x.swapaxes(0, 3), windows).reshape(windows.size**2 * x.shape[-1], -1)
+    x = x.swapaxes(0, 3)
+    x = fence(x.ravel()).reshape(x.shape)  # flat, or jax 0.12 keeps the old order in memory and gathers across it
+    return cut(x, windows).reshape(windows.size**2 * len(x), -1)
 
 
 def _images(x: Float[Array, "place_c window_batch"], windows: Windows) -> Float[Array, "c h w batch"]:
@@ -56,7 +58,7 @@ def _backward(windows: Windows, saved: tuple[Array, Array], g: Array) -> tuple[A
     reads, writes = windows.tiled(TILE)
     matrix, gather_taps = jax.vjp(_spread, kernel)
     g = _columns(g, writes)
-    dx = _images(a_b(jax.lax.optimization_barrier(matrix.T), g), reads).swapaxes(0, 3)
+    dx = _images(a_b(fence(matrix.T), g), reads).swapaxes(0, 3)
     return dx, *gather_taps(a_bt(g, columns)), g.sum(1).reshape(TILE**2, -1).sum(0)
 
 

@@ -23,7 +23,7 @@ def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
 
 def _transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
     """A real transpose, which XLA cannot fold back into the product."""
-    return lax.optimization_barrier(x.mT)
+    return fence(x.mT)
 
 
 def a_b(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
@@ -36,7 +36,7 @@ def a_bt(a: Float[Array, "*batch m k"], b: Float[Array, "*batch n k"]) -> Float[
     if platform() != "cpu":
         return _dot(a, b, -1, -1)
     if a.shape[-2] <= 64 and b.shape[-2] >= 256:  # the right operand is repacked, so make it the small one
-        return lax.optimization_barrier(a_b(b, _transposed(a))).mT
+        return fence(a_b(b, _transposed(a))).mT
     return a_b(a, _transposed(b)) if a.dtype.itemsize == 2 else _dot(a, b, -1, -1)
 
 

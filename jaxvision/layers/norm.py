@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.errors import InputError
-from jaxvision.layers.backend import wide
+from jaxvision.layers.backend import fence, wide
 
 Maps = Float[Array, "batch h w c"]
 Channels = Float[Array, " c"]
@@ -92,7 +92,8 @@ def _fused_forward(x: Maps, scale: Channels, bias: Channels, eps: float) -> tupl
 
 def _fused_backward(eps: float, saved: tuple[Array, ...], grads: tuple[Array, ...]) -> tuple[Maps, Channels, Channels]:
     x, scale, mean, inverse = saved
-    g, centred, count = grads[0].astype(scale.dtype), x.astype(scale.dtype) - _each(mean), math.prod(x.shape[:-1])
+    x, g = fence((x, grads[0]))  # centres `x` anew, instead of holding on to the forward pass's copy
+    g, centred, count = g.astype(scale.dtype), x.astype(scale.dtype) - _each(mean), math.prod(x.shape[:-1])
     d_scale, d_bias = (g * centred).sum(PIXELS) * inverse, g.sum(PIXELS)
     dx = (g - _each(d_bias / count) - centred * _each(d_scale * inverse / count)) * _each(scale * inverse)
     return dx.astype(x.dtype), d_scale, d_bias
