@@ -1,12 +1,17 @@
 """`jaxvision train`."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Annotated, Any
 
 import tyro
 
+from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.cli.weights import parse_option
 from jaxvision.data.settings import Augment
+from jaxvision.errors import InputError
 from jaxvision.reports.text import printable
 from jaxvision.training.config import TrainConfig
 
@@ -38,16 +43,32 @@ class Flags(ConfigFlags):
     """Switch off all augmentation but what the --augment flags ask for."""
 
 
-def run(flags: Flags) -> None:
+def to_config(flags: Flags) -> TrainConfig:
     changes = {name: value for name, value in vars(flags.augment).items() if value is not None}
     settings = {setting.name: getattr(flags, setting.name) for setting in fields(TrainConfig)}
     settings["options"] = dict(map(parse_option, flags.options))
     settings["augment"] = Augment(**changes) if flags.no_augment else changes or None
-    config = TrainConfig(**settings)
+    return TrainConfig(**settings)
+
+
+def run(flags: Flags) -> None:
+    config = to_config(flags)
 
     from jaxvision.training.run import train
 
-    result = train(config)
-    if scores := result.scores:
-        print("{split} accuracy {accuracy:.2%}, loss {loss:.4f}, {examples:,} images".format(**scores))
-    print(f"The weights of epoch {result.best_epoch} are in {printable(str(result.folder))}")
+    print(train(config))
+
+
+@contextmanager
+def script(recipe: str) -> Iterator[TrainConfig]:
+    """For a script: the recipe under its command line's flags, in a process that is set up as the command's is."""
+    restart_with_allocator()
+    flags = tyro.cli(Flags, args=["--recipe", recipe, *sys.argv[1:]])
+    set_up_process()
+    try:
+        yield to_config(flags)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (InputError, OSError) as error:
+        print(printable(str(error), keep_lines=True), file=sys.stderr)
+        sys.exit(2)

@@ -42,8 +42,8 @@ def save_confusion(path: PathLike, labels: Numbers, predictions: Numbers, names:
         for row, column in np.argwhere(table):
             colour = "white" if shares[row, column] > 0.35 else "black"
             axes.text(column, row, table[row, column], ha="center", va="center", size=7, color=colour, in_layout=False)
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, ticks)) > 3 else {}
-        axes.set_xticks(range(table.shape[1]), ticks + others, size=8, **slant)
+        slant, align = (45, "right") if max(map(len, ticks)) > 3 else (0, "center")
+        axes.set_xticks(range(table.shape[1]), ticks + others, size=8, rotation=slant, ha=align, rotation_mode="anchor")
         axes.set_yticks(range(len(classes)), ticks, size=8)
         axes.set(xlabel="predicted", ylabel="true")
         axes.set_title(title, size=10)

@@ -11,26 +11,29 @@ LOG_SECONDS = 30  # between lines, where there is no screen to redraw
 class Progress:
     """One status line on standard error, redrawn after a carriage return: notebooks do that without any widget."""
 
-    def __init__(self, total: int, *, quiet: bool = False) -> None:
-        self.total, self.quiet = total, quiet
+    def __init__(self, total: int, unit: str = "step", *, quiet: bool = False) -> None:
+        self.total, self.unit, self.quiet = total, unit, quiet
         self.live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         self.drawn, self.logged = 0, time.monotonic()
 
     def update(self, done: int, seconds_left: float, status: str) -> None:
-        """Shows that `done` steps are over."""
+        """Shows that `done` units are over."""
         minutes, seconds = divmod(round(seconds_left), 60)
         text = f"{done}/{self.total}  {status}  {minutes}:{seconds:02} left"
         if self.live:
             filled = BAR_WIDTH * done // self.total
             self._draw(f"[{'#' * filled:.<{BAR_WIDTH}}] {text}")
         elif time.monotonic() - self.logged > LOG_SECONDS:
-            self.say(f"step {text}")
+            self.say(f"{self.unit} {text}")
 
     def say(self, line: str) -> None:
         """Writes a line that stays."""
         self.logged = time.monotonic()
-        self._draw("")
+        self.clear()
         self._write(line + "\n")
+
+    def clear(self) -> None:
+        self._draw("")
 
     def _draw(self, text: str) -> None:
         if text or self.drawn:
@@ -48,4 +51,4 @@ class Progress:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._draw("")
+        self.clear()

@@ -195,7 +195,7 @@ def flag(name: str) -> str:
 def _checked(name: str, value: Any, annotation: Any) -> Any:
     """`value` as plain Python, if it is of a kind that `annotation` allows."""
     kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    wanted = []
+    wanted: list[str] = []
     for kind in kinds:
         origin = get_origin(kind)
         if origin is Literal:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,10 @@ class Devices:
 
         return jax.tree.map(place, tree)
 
+    def like(self, shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | None = None) -> jax.ShapeDtypeStruct:
+        """Stands for an array that `put` will place, so that compiling need not wait for it."""
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or self.replicated)
+
     def share(self, batch: PyTree) -> PyTree:
         """Inside a compiled program, spreads a batch over the devices."""
         return jax.lax.with_sharding_constraint(batch, self.split) if self.count > 1 else batch
@@ -100,6 +105,14 @@ def warn_of_idle_gpu() -> None:
             "This machine has an NVIDIA card, but JAX is running on the CPU. "
             "In the jaxvision checkout, run: pip install '.[cuda]'. If that is done, check the driver with nvidia-smi."
         )
+
+
+def compile_aside(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> Future[jax.stages.Compiled]:
+    """Compiles in another thread. The result refuses other shapes, so nothing is ever compiled twice unnoticed."""
+    thread = ThreadPoolExecutor(1)
+    compiling = thread.submit(lowered.compile, options)
+    thread.shutdown(wait=False)
+    return compiling
 
 
 def check_memory(program: jax.stages.Compiled, devices: Devices) -> None:

@@ -1,6 +1,7 @@
 """Scoring a model on a split: every example exactly once, in true float32."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,29 +20,46 @@ from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError
 from jaxvision.layers import backend
 from jaxvision.models.stages import Variables
-from jaxvision.training.devices import Devices, explain_memory
+from jaxvision.reports.progress import Progress
+from jaxvision.training.devices import Devices, compile_aside, explain_memory, leads
 from jaxvision.training.scores import Scores
 from jaxvision.training.subsets import first
 
 log = logging.getLogger(__name__)
 Forward = Callable[[Variables, Array], Array]
+Shape = tuple[int, ...]
 
 
 class Sweep:
     """Runs `function(variables, images, labels)` over whole splits, in batches of one shape, so it compiles once."""
 
-    def __init__(self, function: Callable[..., PyTree], devices: Devices, largest: int, side: int) -> None:
-        share = inference_batch_size(-(-largest // devices.count), side)
-        self.devices, self.batch_size = devices, share * devices.count
-        self.program = backend.jit(function, out_shardings=devices.replicated)
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        devices: Devices,
+        variables: Variables,
+        shape: Shape,
+        dtype: Any,
+        side: int,
+    ) -> None:
+        """`shape` and `dtype` are those of the largest split's images, and `side` is that of the model's input."""
+        self.devices = devices
+        self.batch_size = size = devices.count * inference_batch_size(-(-shape[0] // devices.count), side)
+        batch = devices.like((size, *shape[1:]), dtype, devices.split), devices.like((size,), np.int32, devices.split)
+        self.program = compile_aside(backend.jit(function, out_shardings=devices.replicated).lower(variables, *batch))
 
     def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
         """The function's per-example results, on the host."""
         results: list[PyTree] = []
-        for batch in evaluation_batches(images, labels, self.batch_size):
-            results.append(self.program(variables, *self.devices.put(batch[:2], self.devices.split)))
-            if len(results) > 2:  # the device works ahead of the host by no more than this
-                results[-3] = jax.device_get(results[-3])
+        program, start = self.program.result(), time.monotonic()
+        with Progress(len(labels), "image", quiet=not leads()) as progress:
+            for batch in evaluation_batches(images, labels, self.batch_size):
+                results.append(program(variables, *self.devices.put(batch[:2], self.devices.split)))
+                if len(results) > 2:  # the host runs ahead of the device by no more than this
+                    results[-3] = jax.device_get(results[-3])
+                    done, seconds = (len(results) - 2) * self.batch_size, time.monotonic() - start
+                    if seconds > 1:
+                        progress.update(done, seconds * (len(labels) / done - 1), f"{done / seconds:,.0f} images/s")
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
 
 
@@ -98,8 +116,9 @@ def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
     preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(local=True)
     step = judge(forward_function(classifier.model, "__call__", preprocess))
     with explain_memory("Close other programs, or use a device with more."):
-        sweep = Sweep(step, devices, len(split), preprocess.size)
-        results = sweep(devices.put(classifier.variables), split.images(preprocess), split.labels)
+        variables, images = devices.put(classifier.variables), split.images(preprocess)
+        sweep = Sweep(step, devices, variables, images.shape, np.uint8, preprocess.size)
+        results = sweep(variables, images, split.labels)
     scores = Scores(name, data.class_names, split.labels, *results)
     if not np.isfinite(scores.loss):
         raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")

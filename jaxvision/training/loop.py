@@ -88,6 +88,7 @@ class Loop:
     def _end_epoch(self) -> None:
         config, journal, trainer = self.config, self.journal, self.trainer
         validation: Row = {}
+        self.progress.clear()
         if "val" in self.plan.data.splits:
             scores = trainer.score("val", trainer.variables)
             validation = {"val_loss": scores.loss, "val_accuracy": scores.accuracy}

@@ -76,7 +76,9 @@ def with_recipe(config: TrainConfig) -> TrainConfig:
     config = config.over(find_recipe(config.recipe)) if config.recipe else config
     paths = {name: Path(getattr(config, name)) for name in ("data", "weights") if getattr(config, name)}
     found: dict[str, Any] = {name: str(path.resolve()) for name, path in paths.items() if path.exists()}
-    return replace(config, **found | ({"data": "digits"} if config.data == "digits" else {}))
+    if config.data == "digits":
+        found.pop("data", None)  # the bundled data, even beside a folder of that name
+    return replace(config, **found)
 
 
 def new_plan(config: TrainConfig, module: nn.Module | None, source: Data | None) -> tuple[Plan, Variables | None]:

@@ -14,6 +14,7 @@ from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
 from jaxvision.data.settings import Augment
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
+from jaxvision.reports.text import printable
 from jaxvision.training import folder as run_folder
 from jaxvision.training.checkpoints import Checkpoints
 from jaxvision.training.config import Resolved, TrainConfig
@@ -23,6 +24,7 @@ from jaxvision.training.journal import Journal, Row
 from jaxvision.training.loop import Loop
 from jaxvision.training.plan import Plan, load_weights, new_plan, saved_plan, with_recipe
 from jaxvision.training.plots import draw_curves, draw_samples, draw_scores
+from jaxvision.training.scores import headline
 from jaxvision.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,10 @@ class TrainResult:
     def accuracy(self) -> float | None:
         """From 0 to 1, or None if nothing was held out."""
         return self.scores["accuracy"] if self.scores else None
+
+    def __str__(self) -> str:
+        where = f"The weights of epoch {self.best_epoch} are in {printable(str(self.folder))}"
+        return f"{headline(self.scores)}\n{where}" if self.scores else where
 
 
 def train(config: TrainConfig | None = None, model: nn.Module | None = None, data: Data | None = None) -> TrainResult:

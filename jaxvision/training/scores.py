@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxvision.reports.text import printable
+
+LISTED = 30  # classes in a printed report
+
 
 @dataclass(frozen=True, eq=False)
 class Scores:
@@ -47,3 +51,19 @@ class Scores:
     def to_json(self) -> dict[str, Any]:
         overall = {"accuracy": self.accuracy, "top5_accuracy": float(np.mean(self.ranks < 5)), "loss": self.loss}
         return {"split": self.split, **overall, "examples": self.examples, "classes": self.per_class()}
+
+
+def headline(scores: dict[str, Any]) -> str:
+    """One line for what `Scores.to_json` gave."""
+    return "{split} accuracy {accuracy:.2%}, loss {loss:.4f}, {examples:,} images".format(**scores)
+
+
+def report(scores: dict[str, Any]) -> str:
+    """The headline, and a row for each class or, if there are many, for the weakest."""
+    lines, classes = [headline(scores), ""], scores["classes"]
+    if len(classes) > LISTED:
+        lines.append(f"Top-5 accuracy {scores['top5_accuracy']:.2%}. The weakest {LISTED} of {len(classes):,} classes:")
+        classes = sorted(classes, key=lambda row: (not row["examples"], row["f1"]))[:LISTED]
+    lines.append("precision  recall     F1  images  class")
+    numbers = "{precision:9.3f}  {recall:6.3f}  {f1:5.3f}  {examples:6}  "
+    return "\n".join(lines + [numbers.format(**row) + printable(row["label"]) for row in classes])

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxvision.errors import InputError
 from jaxvision.layers import backend
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables, stage_shapes
-from jaxvision.training.devices import Devices, check_memory
+from jaxvision.training.devices import Devices, check_memory, compile_aside
 from jaxvision.training.evaluation import Sweep, judge
 from jaxvision.training.freezing import After, divide, up_to
 from jaxvision.training.losses import cross_entropy
@@ -32,9 +33,17 @@ from jaxvision.training.step import make_train_step
 log = logging.getLogger(__name__)
 
 TRACE = 4096  # steps whose loss, accuracy and rate the device remembers, and so the most between two read-backs
-SMALL_MODEL = 10_000_000  # parameters; below this, a step is too short for Python to keep an accelerator busy
-LOOPING_PLATFORMS = ("gpu", "tpu")
+HASTY_BELOW = 3_000_000  # weights
+NEEDED_LATER = ("orbax.checkpoint", "tensorboard.summary.writer.record_writer")
 Carry = tuple[TrainState, Float[Array, "steps 3"]]
+
+
+def steps_per_dispatch(model: Any, weights: int, platform: str) -> int:
+    """The most steps that one call of the compiled program takes. A small model's step is shorter than a call."""
+    if platform != "cpu":
+        return TRACE if weights < 10_000_000 else 1
+    # On a CPU, the gradient of `lax`'s convolution is several times slower inside a loop. Our fast layers avoid it.
+    return TRACE if isinstance(model, Network) and model.fast and weights < 200_000 else 1
 
 
 class Trainer:
@@ -50,7 +59,7 @@ class Trainer:
         if isinstance(self.model, Network):
             running = {"dtype": jnp.dtype(config.dtype), "remat": config.remat, "frozen": self.stages.frozen}
             self.model = self.model.clone(**running, fast=config.options.get("fast", True))
-        self.transform: Any = make_transform(config.augment, preprocess, len(plan.data.class_names))
+        self.transform = make_transform(config.augment, preprocess, len(plan.data.class_names))
         # Decoding every split now finds a broken file before any time is spent on training.
         self.inputs: dict[str, Any] = {
             name: split.images(canvas(config.augment, preprocess) if name == "train" else preprocess)
@@ -62,42 +71,49 @@ class Trainer:
         """The state, with nothing allocated."""
         return jax.eval_shape(self._create, None, np.uint32(0))
 
-    def start(self, variables: Variables | None = None, restored: PyTree | None = None, step: int = 0) -> None:
-        """Makes the state, places the data and compiles. `variables` are donated."""
-        config, devices, train = self.plan.config, self.devices, self.plan.data.split("train")
+    def start(self, variables: Variables | None, restored: PyTree | None, step: int) -> None:
+        """Compiles, then makes the state and places the data. `variables` are donated."""
+        plan, config, devices = self.plan, self.plan.config, self.devices
         self.seed = devices.put(np.uint32(config.seed))  # an argument, so that every seed shares one compilation
-        if restored is None:
-            create = backend.jit(self._create, donate_argnums=0, out_shardings=devices.replicated)
-            self.state = create(devices.put(variables), self.seed)
-        else:
-            self.state = devices.put(restored)
         self.trace = devices.put(np.zeros((TRACE, 3), np.float32))
+        variables = devices.put(variables)
+        create = jax.jit(self._create, donate_argnums=0, out_shardings=devices.replicated).trace(variables, self.seed)
+        self.state = jax.tree.map(lambda x: devices.like(x.shape, x.dtype), create.out_info)
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.state.variables))
+        if restored is None:
+            # Optimising the code that draws a small model's weights takes far longer than running it unoptimised.
+            hasty = {"xla_backend_optimization_level": 0} if devices.platform == "cpu" and size < HASTY_BELOW else None
+            creating = compile_aside(create.lower(), hasty)
 
-        forward, model = forward_function(self.plan.model, "__call__", self.plan.preprocess), self.model
-        if self._cache_features(forward):
-            model, self.transform = After(model, str(self.stages.cut)), None
-            forward = After(self.plan.model, str(self.stages.cut)).apply
-        others = [len(split) for name, split in self.plan.data.splits.items() if name != "train"]
-        self.sweep = Sweep(judge(forward), devices, max(others, default=1), self.plan.preprocess.size)
+        cut, images, labels = self._cut(), self.inputs["train"], plan.data.split("train").labels
+        forward = forward_function(plan.model, "__call__", plan.preprocess)
+        row, dtype = (stage_shapes(plan.model)[cut].shape[1:], np.float32) if cut else (images.shape[1:], np.uint8)
+        self.streams = not cut and (not fits_on_device(images.nbytes) if config.stream is None else config.stream)
+        self.loops = not self.streams and steps_per_dispatch(self.model, size, devices.platform) > 1
+        count, sharding = (config.batch_size, devices.split) if self.streams else (len(labels), None)
+        data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)
+        dispatch = backend.jit(self._dispatch(cut), donate_argnums=0, out_shardings=devices.replicated)
+        stepping = compile_aside(
+            dispatch.lower((self.state, self.trace), data, self.seed, np.int32(1) if self.loops else None)
+        )
+        if others := [rows for name, rows in self.inputs.items() if name != "train"]:
+            scoring = judge(After(plan.model, cut).apply if cut else forward)
+            self.sweep = self._sweep(scoring, max(map(len, others)), row if cut else others[0].shape[1:], dtype)
+        for name in NEEDED_LATER + ("matplotlib.figure",) * config.plots:
+            import_module(name)  # while XLA compiles, which leaves Python idle
 
+        self.program = stepping.result()
+        check_memory(self.program, devices)
+        self.state = creating.result()(variables, self.seed) if restored is None else devices.put(restored)
+        if cut:
+            self._cache_features(up_to(cut, forward))
         images = self.inputs.pop("train")
-        self.streams = not fits_on_device(images.nbytes) if config.stream is None else config.stream
         if self.streams:
             hosts = {"process_index": jax.process_index(), "process_count": jax.process_count()}
-            span = {"start": step, "stop": self.plan.steps}
-            self._batches = stream_batches(
-                images, train.labels, seed=config.seed, batch_size=config.batch_size, **span, **hosts
-            )
-            like = partial(jax.ShapeDtypeStruct, sharding=devices.split)
-            data = like((config.batch_size, *images.shape[1:]), images[:1].dtype), like((config.batch_size,), np.int32)
+            span = {"start": step, "stop": plan.steps}
+            self._batches = stream_batches(images, labels, seed=config.seed, batch_size=count, **span, **hosts)
         else:
-            data = self.data = devices.put((np.asarray(images), train.labels))
-        small = sum(leaf.size for leaf in jax.tree.leaves(self.state.params)) < SMALL_MODEL
-        self.loops = small and not self.streams and devices.platform in LOOPING_PLATFORMS
-        dispatch = backend.jit(self._dispatch(model), donate_argnums=0, out_shardings=devices.replicated)
-        count = np.int32(1) if self.loops else None
-        self.program = dispatch.lower((self.state, self.trace), data, self.seed, count).compile()
-        check_memory(self.program, devices)
+            self.data = devices.put((np.asarray(images), labels))
 
     def advance(self, step: int, count: int) -> list[list[float]]:
         """Takes `count` steps from `step`, and only then reads back the loss, accuracy and rate of each."""
@@ -133,26 +149,28 @@ class Trainer:
             self._batches.close()  # type: ignore[attr-defined]
 
     def _create(self, variables: Variables | None, seed: Array) -> TrainState:
-        init_key, key = jax.random.split(jax.random.PRNGKey(seed))
         preprocess, model, classes = self.plan.preprocess, self.plan.model, len(self.plan.data.class_names)
         if variables is None:
             blank = jnp.zeros((1, preprocess.size, preprocess.size, preprocess.channels))
-            logits, variables = model.init_with_output(init_key, blank, **eval_mode(model))
+            key = jax.random.key(seed, impl="philox4x32")  # it compiles three times faster than the default
+            logits, variables = model.init_with_output(key, blank, **eval_mode(model))
             if jnp.shape(logits) != (1, classes):
                 raise InputError(
                     f"{type(model).__name__} gives an output of shape {list(jnp.shape(logits))} for one image, "
                     f"but {self.plan.data.name} has {classes} classes. It must return logits, [batch, {classes}]."
                 )
-        return TrainState.create(variables, self.optimizer, key, frozen=self.stages.frozen)
+        return TrainState.create(variables, self.optimizer, jax.random.PRNGKey(seed), frozen=self.stages.frozen)
 
-    def _dispatch(self, model: Any) -> Callable[..., Carry]:
+    def _dispatch(self, cut: str | None) -> Callable[..., Carry]:
         config, labels = self.plan.config, self.plan.data.split("train").labels
         weights = None if config.class_weights == "equal" else config.class_weights
         if weights == "balanced":
             counts = np.bincount(labels, minlength=len(self.plan.data.class_names))
             weights = np.where(counts, len(labels) / np.count_nonzero(counts) / np.maximum(counts, 1), 0)
         loss = partial(cross_entropy, smoothing=config.label_smoothing, class_weights=weights)
-        step = make_train_step(model, self.optimizer, loss=loss, transform=self.transform)
+        model: Any
+        model, transform = (After(self.model, cut), None) if cut else (self.model, self.transform)
+        step = make_train_step(model, self.optimizer, loss=loss, transform=transform)
 
         def dispatch(carry: Carry, data: Any, seed: Array, count: Array | None) -> Carry:
             def one(_: Any, carry: Carry) -> Carry:
@@ -167,21 +185,23 @@ class Trainer:
 
         return dispatch
 
-    def _cache_features(self, forward: Callable[[Variables, Array], Array]) -> bool:
-        """Without augmentation, frozen stages give the same output in every epoch. This computes it once."""
+    def _cut(self) -> str | None:
+        """The stage whose output is computed once: without augmentation, frozen stages repeat it in every epoch."""
         plan, cut = self.plan, self.stages.cut
-        if cut is None or plan.config.augment != Augment():
-            return False
-        counts = [len(split) for split in plan.data.splits.values()]
-        seen_once = plan.steps < plan.epoch_steps
-        if seen_once or not fits_on_device(4 * stage_shapes(plan.model)[cut].size * sum(counts)):
-            return False
-        log.info("Computing the output of %s once, for %d images.", cut, sum(counts))
-        front = up_to(cut, forward)
-        sweep = Sweep(lambda variables, x, _: front(variables, x), self.devices, max(counts), plan.preprocess.size)
-        for name, split in plan.data.splits.items():
-            self.inputs[name] = sweep(self.state.variables, self.inputs[name], split.labels)
-        return True
+        if cut is None or plan.config.augment != Augment() or plan.steps < plan.epoch_steps:
+            return None
+        images = sum(map(len, self.inputs.values()))
+        return cut if fits_on_device(4 * stage_shapes(plan.model)[cut].size * images) else None
+
+    def _cache_features(self, front: Callable[[Variables, Array], Array]) -> None:
+        counts = list(map(len, self.inputs.values()))
+        log.info("Computing the output of %s once, for %d images.", self.stages.cut, sum(counts))
+        sweep = self._sweep(lambda v, x, _: front(v, x), max(counts), self.inputs["train"].shape[1:], np.uint8)
+        for name, split in self.plan.data.splits.items():
+            self.inputs[name] = sweep(self.variables, self.inputs[name], split.labels)
+
+    def _sweep(self, function: Callable[..., PyTree], count: int, row: tuple[int, ...], dtype: Any) -> Sweep:
+        return Sweep(function, self.devices, self.variables, (count, *row), dtype, self.plan.preprocess.size)
 
     def _next_batch(self) -> Any:
         place = partial(jax.make_array_from_process_local_data, self.devices.split)
