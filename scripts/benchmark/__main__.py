@@ -4,53 +4,67 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 import tyro
 
-from jaxvision.cli.process import ALLOCATOR
-from scripts.benchmark import steps
+from scripts.benchmark import jobs, steps
 
 
 def main(
     models: tuple[str, ...] = ("lenet5", "alexnet", "vgg16", "vit_b16", "resnet50"),
-    work: tuple[Literal["train", "infer"], ...] = ("train", "infer"),
+    work: tuple[Literal["train", "infer", "job"], ...] = ("train", "infer", "job"),
     dtypes: tuple[Literal["float32", "bfloat16"], ...] = ("float32", "bfloat16"),
     batch: int | None = None,
-    rounds: int = 5,
+    rounds: int = 3,
     seconds: float = 0.3,
     together: int | None = None,
+    only_jobs: tuple[str, ...] = tuple(jobs.JOBS),
+    mnist: Path | None = None,
+    images: Path | None = None,
     out: Path = Path("runs/benchmark"),
 ) -> None:
-    """Prints a Markdown table row by row, and keeps it in OUT.md and every reading in OUT.json.
+    """Prints Markdown tables row by row, and keeps them in OUT.md and every reading in OUT.json.
 
     Args:
         models: which models to time.
-        work: the training step, inference, or both.
+        work: the training step, inference, whole jobs.
         dtypes: which of the standard rows to keep.
         batch: a batch size to use instead of the standard ones.
         rounds: how many turns each side takes.
         seconds: the length of a turn.
         together: how many rows compile at once. By default, one for every three cores.
+        only_jobs: which whole jobs to time.
+        mnist: a folder of MNIST's four gzipped IDX files. Without it, its jobs are left out.
+        images: 5,000 or more small images as train.csv, val.csv, train_images/ and val_images/. Likewise.
         out: the results' path, without a suffix.
     """
-    os.environ.update(GLIBC_TUNABLES=ALLOCATOR, XLA_PYTHON_CLIENT_PREALLOCATE="false")  # for both sides alike
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
     machine = json.loads(subprocess.check_output([sys.executable, "-m", "scripts.benchmark.jax_side"]))
     cases = [c for c in steps.cases(machine["device"], models, batch) if c.work in work and c.dtype in dtypes]
     together = together or max(1, (os.cpu_count() or 1) // 3)
     out.parent.mkdir(parents=True, exist_ok=True)
 
+    print(json.dumps(machine), flush=True)
     rows: list[dict[str, Any]] = []
-    lines = [_line(steps.HEADER), _line(["---"] * len(steps.HEADER))]
-    print(json.dumps(machine), *lines, sep="\n", flush=True)
-    for start in range(0, len(cases), together):
-        for row in steps.measure(cases[start : start + together], rounds, seconds, machine["matrix_rate"]):
+    lines: list[str] = []
+
+    def report(table: ModuleType, results: Iterable[dict[str, Any]]) -> None:
+        for number, row in enumerate(results):
+            header = ["", _line(table.HEADER), _line(["---"] * len(table.HEADER))] if number == 0 else []
+            print(*header, _line(table.cells(row)), sep="\n", flush=True)
             rows.append(row)
-            lines.append(_line(steps.cells(row)))
-            print(lines[-1], flush=True)
+            lines.extend([*header, _line(table.cells(row))])
             Path(f"{out}.json").write_text(json.dumps({**machine, "rows": rows}, indent=1))
             Path(f"{out}.md").write_text("\n".join(lines) + "\n")
+
+    groups = (cases[start : start + together] for start in range(0, len(cases), together))
+    report(steps, (row for group in groups for row in steps.measure(group, rounds, seconds, machine["matrix_rate"])))
+    if "job" in work:
+        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}))
 
 
 def _line(cells: list[str]) -> str:

@@ -13,6 +13,7 @@ import jaxvision as jv
 from jaxvision.layers.backend import jit
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
+from jaxvision.training.trainer import steps_per_dispatch
 from scripts.benchmark.worker import Case, Side
 
 
@@ -20,11 +21,10 @@ def prepare(case: Case, mode: str) -> Side:
     """`mode` is "jax", or "jax-float32" to run in float32 whatever precision the other side uses."""
     assert jax.default_backend() == case.device, f"JAX runs on the {jax.default_backend()}"
     model = jv.create_model(case.model, num_classes=10, dtype="float32" if mode == "jax-float32" else case.dtype)
-    steps = 50 if (case.device, case.work, case.model) == ("gpu", "train", "lenet5") else 1
     random = np.random.default_rng(0)
     images = jnp.asarray(random.standard_normal(blank_images(model, case.batch).shape, np.float32))
     labels = jnp.asarray(random.integers(10, size=case.batch, dtype=np.int32))
-    key, optimizer = jax.random.key(0, impl="rbg"), optax.adam(1e-5)
+    key, optimizer = jax.random.key(0, impl="philox4x32"), optax.adam(1e-5)
 
     def device_bytes() -> int:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
@@ -37,10 +37,13 @@ def prepare(case: Case, mode: str) -> Side:
 
     state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
     step = jv.make_train_step(model, optimizer)
-    if steps > 1:  # as the training loop runs small models on a GPU
+    steps = min(25, steps_per_dispatch(model, sum(x.size for x in jax.tree.leaves(state.params)), case.device))
+    if steps > 1:  # as the training loop runs small models
         one = step
         step = jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)), donate_argnums=0)
         images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
+    else:
+        step = jit(step, donate_argnums=0)
 
     def run() -> Any:
         nonlocal state

@@ -1,6 +1,7 @@
 """The step benchmark: every side of a row waits in its own process, and they take turns."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from scripts.benchmark.worker import Case
+from jaxvision.cli.process import ALLOCATOR
+from scripts.benchmark.worker import TORCH_ALLOCATOR, Case
 
 Row = dict[str, Any]
 TRAINING_BATCH = {
@@ -50,7 +52,8 @@ def measure(group: list[Case], rounds: int, seconds: float, matrix_rate: dict[st
 
 def _start(case: Case, mode: str) -> subprocess.Popen[str]:
     command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    environment = {**os.environ, "GLIBC_TUNABLES": ALLOCATOR if mode.startswith("jax") else TORCH_ALLOCATOR}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """PyTorch's side of the step benchmark, written to win."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
-import torch._inductor.config
 
 import torch_ref
 from scripts.benchmark.worker import Case, Side
@@ -16,7 +16,6 @@ def prepare(case: Case, mode: str) -> Side:
     device, dtype = "cuda" if gpu else "cpu", getattr(torch, case.dtype)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 on both sides
-    torch._inductor.config.freezing = not train  # folds BatchNorm and prepacks the weights
 
     with torch.device(device):
         module = torch_ref.create_model(case.model, num_classes=10).train(train)
@@ -34,6 +33,8 @@ def prepare(case: Case, mode: str) -> Side:
 
     forward: Callable[..., torch.Tensor] = loss if train else module
     if mode == "compile":
+        import_module("torch._inductor.config").freezing = not train  # type: ignore[attr-defined]
+        # Freezing folds BatchNorm and prepacks the weights.
         forward = torch.compile(forward, fullgraph=True, dynamic=False)
     optimizer = torch.optim.Adam(module.parameters(), 1e-5, fused=True, capturable=gpu)
 

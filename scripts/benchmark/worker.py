@@ -10,6 +10,11 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+# Each side gets the allocator settings that suit it best. PyTorch's keep every freed block, on huge pages.
+TORCH_ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={1 << 40}", "arena_max=1", "hugetlb=1")
+)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -48,11 +53,13 @@ def serve(case: Case, mode: str) -> None:
 
     seconds_per_call(1)
     first = time.perf_counter() - start
-    seconds_per_call(1)
+    pace = seconds_per_call(1)
     print(json.dumps({"first_step_seconds": first, **library.facts(case)}), file=replies)
     for line in sys.stdin:
-        calls = max(1, round(float(line) / seconds_per_call(1)))  # this call also refills the caches
-        rate = case.batch * side.steps / seconds_per_call(calls)
+        if pace < float(line):
+            pace = seconds_per_call(3)  # refills the caches, which a long step outgrows anyway
+        pace = seconds_per_call(max(1, round(float(line) / pace)))
+        rate = case.batch * side.steps / pace
         peak = side.device_bytes() if case.device == "gpu" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         print(json.dumps({"images_per_second": rate, "peak_bytes": peak}), file=replies)
 

@@ -1,0 +1,134 @@
+"""PyTorch's side of the job benchmark: repeats a jaxvision run from its train.json, and prints the test accuracy.
+
+    python -m scripts.benchmark.torch_job RUN/train.json tuned|loader TRAIN_IMAGES VAL_IMAGES TEST_IMAGES
+
+"tuned" keeps the data in one tensor on the device and augments whole batches. "loader" is the usual `DataLoader` with
+torchvision's transforms. Both use channels-last, a fused optimiser and, on a GPU, bfloat16, where "tuned" also
+replays its step as a CUDA graph. Neither saves checkpoints or draws plots.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torch_ref
+from scripts.benchmark import torch_data
+from scripts.benchmark.torch_side import graphed
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def build(run: SimpleNamespace, saved: dict) -> nn.Module:
+    module = torch_ref.create_model(saved["model"], **saved["options"]) if not run.weights else pretrained(run, saved)
+    if run.freeze != "none":  # only the VGG recipe freezes, and its stages are named conv<group>_<index>
+        group, index = map(int, run.freeze.removeprefix("conv").split("_"))
+        convolutions = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)]
+        for layer in convolutions[: sum(saved["options"]["depths"][: group - 1]) + index]:
+            layer.requires_grad_(False)
+    return module.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def pretrained(run: SimpleNamespace, saved: dict) -> nn.Module:
+    import timm
+
+    module = timm.create_model(f"hf-hub:{run.weights}", pretrained=True, num_classes=saved["options"]["num_classes"])
+    if saved["model"].startswith("vit"):
+        return module
+    # timm runs VGG's dense layers as convolutions, which is slower.
+    with torch.device("meta"):
+        plain = torch_ref.create_model(saved["model"], **saved["options"])
+    pairs = zip(plain.state_dict().items(), module.state_dict().values(), strict=True)
+    plain.load_state_dict({key: value.reshape(empty.shape) for (key, empty), value in pairs}, assign=True)
+    return plain
+
+
+def optimizers(run: SimpleNamespace, module: nn.Module) -> list[torch.optim.Optimizer]:
+    weights = [p for p in module.parameters() if p.requires_grad]
+    body, head = weights[:-2], weights[-2:]
+    matrices = [p for p in body if p.ndim == 2 and run.optimizer == "muon"]
+    rest = [p for p in body if not any(p is matrix for matrix in matrices)]
+    groups = [
+        {
+            "params": [p for p in part if (p.ndim in (2, 4)) == decays],
+            "lr": torch.tensor(
+                run.learning_rate * rate, device=DEVICE
+            ),  # a tensor, so that a CUDA graph sees it change
+            "weight_decay": run.weight_decay * decays,
+        }
+        for part, rate in ((rest, 1), (head, run.head_rate))
+        for decays in (True, False)
+    ]
+    adam = torch.optim.AdamW(groups, betas=(0.9, run.beta2), fused=True, capturable=DEVICE == "cuda")
+    if not matrices:
+        return [adam]
+    return [adam, torch.optim.Muon(matrices, run.learning_rate, run.weight_decay, adjust_lr_fn="match_rms_adamw")]
+
+
+def main(plan: dict, style: str, sizes: list[int]) -> float:
+    run, saved = SimpleNamespace(**plan["config"]), plan["classifier"]
+    torch.manual_seed(run.seed)
+    torch.backends.cudnn.benchmark = True
+    feed = {"tuned": torch_data.Resident, "loader": torch_data.Loaded}[style]
+    batches: dict[str, torch_data.Feed] = {
+        name: feed(split, run, saved["preprocess"], name == "train", DEVICE)
+        for name, split in torch_data.splits(Path(run.data), sizes).items()
+    }
+    train, module = batches["train"], build(run, saved)
+    steps, chain = run.epochs * len(train), optimizers(run, module)
+    peaks = [[float(group["lr"]) for group in optimizer.param_groups] for optimizer in chain]
+    schedules = [
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, steps + 1, pct_start=run.warmup, cycle_momentum=False)
+        for optimizer, peak in zip(chain, peaks, strict=True)
+    ]
+
+    def logits(feed: torch_data.Feed, images: Tensor) -> Tensor:
+        images = feed.finish(images).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=run.dtype == "bfloat16", cache_enabled=False):
+            return module(images).float()
+
+    def step(images: Tensor, labels: Tensor) -> None:
+        module.zero_grad()
+        F.cross_entropy(logits(train, images), labels, label_smoothing=run.label_smoothing).backward()
+        if run.clip:
+            nn.utils.clip_grad_norm_(module.parameters(), run.clip, foreach=True)
+        for optimizer in chain:
+            optimizer.step()
+
+    @torch.no_grad()
+    def accuracy(feed: torch_data.Feed) -> float:
+        module.eval()
+        return torch.cat([logits(feed, images).argmax(1) == labels for images, labels in feed()]).float().mean().item()
+
+    if DEVICE == "cuda" and style == "tuned" and len(chain) == 1:
+        step = graphed_step(step, *next(train()))
+    for _ in range(run.epochs):
+        module.train()
+        for batch in train():
+            step(*batch)
+            for schedule in schedules:
+                schedule.step()
+        print(f"validation accuracy {accuracy(batches['val']):.2%}", file=sys.stderr)
+    return accuracy(batches["test"])
+
+
+def graphed_step(step: Callable[[Tensor, Tensor], None], *inputs: Tensor) -> Callable[[Tensor, Tensor], None]:
+    replay = graphed(lambda: step(*inputs))
+
+    def run(images: Tensor, labels: Tensor) -> None:
+        for buffer, value in zip(inputs, (images, labels), strict=True):
+            buffer.copy_(value)
+        replay()
+
+    return run
+
+
+if __name__ == "__main__":
+    print(main(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2], list(map(int, sys.argv[3:]))), flush=True)
+    os._exit(0)  # skips the interpreter's slow teardown
