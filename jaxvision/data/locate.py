@@ -69,7 +69,7 @@ class Locator:
     def places(self, sample: Sequence[tuple[str, str]], split: str | None) -> list[Place]:
         """The places that fit some (cell, label) pairs best: one, unless they are found nowhere or are ambiguous."""
         depth = min(16, max(len(re.findall(r"[/\\]", cell)) for cell, _ in sample))
-        scores = {}
+        scores: dict[tuple, tuple[tuple, Place]] = {}  # places that lead to the same files count once
         for place in (Place(root, drop) for drop in range(depth + 1) for root in self._roots):
             files = tuple(tuple(self.find(place, *pair)) for pair in sample)
             if hits := sum(map(bool, files)):

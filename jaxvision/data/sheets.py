@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +67,7 @@ def _decode(path: Path, encoding: str | None) -> str:
     return str(match)
 
 
-def _parse(text: str, separator: str, strict: bool) -> "csv.Reader":
+def _parse(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
     lines = (line.rstrip(" \r\n") + "\n" for line in io.StringIO(text, newline=""))
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 

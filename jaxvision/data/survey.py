@@ -26,7 +26,8 @@ class Survey:
 
 def survey(dataset: Dataset) -> tuple[Survey, Split]:
     """The survey, and the usable images of the first split."""
-    counts, broken, usable = {}, list(dataset.skipped), []
+    counts, broken = {}, list(dataset.skipped)
+    usable: list[Split] = []
     sizes: Counter[tuple[int, int]] = Counter()
     copies = defaultdict(list)
     histogram, colour = np.zeros((3, 256), np.int64), False

@@ -88,7 +88,7 @@ def _file_column(path: Path, rows: list[Row], locator: Locator, split: str | Non
     sample = _spread(rows)
     columns = range(max((len(row.cells) for row in sample), default=0))
     endings = [sum(is_image_name(row.cell(column)) for row in sample) for column in columns]
-    scores = {}
+    scores: dict[tuple[str, ...], tuple[tuple, int, frozenset[str]]] = {}  # equal columns count once
     for column in columns:
         if any(endings) and endings[column] < max(endings) / 2:
             continue

@@ -89,7 +89,7 @@ def torch_epochs(folder: str, workers: int, decoder: str) -> Callable[[], Iterat
         )
         read = {"loader": lambda path: io.decode_image(path, "RGB")} if decoder == "tensor" else {}
         data = datasets.ImageFolder(folder, transform, **read)
-        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        options: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0}
         loader = torch.utils.data.DataLoader(data, BATCH, shuffle=True, drop_last=True, **options)
         while True:
             yield sum(len(images) for images, _ in loader)
@@ -137,7 +137,7 @@ def main(
     cores = os.cpu_count() or 1
     with tempfile.TemporaryDirectory() as scratch:
         counts = [workers] if workers is not None else sorted({0, max(1, cores // 2), cores, cores + 1, 2 * cores})
-        choices = [
+        choices: list[dict[str, Any]] = [
             {"workers": n, "decoder": d} for n, d in product(counts, [decoder] if decoder else ["pillow", "tensor"])
         ]
         if len(choices) > 1:

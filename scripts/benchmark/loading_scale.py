@@ -36,7 +36,7 @@ def measure(folder: str, side: int) -> dict[str, float]:
         "next open, s": marks[2] - marks[1],
         "streamed epoch, s": time.perf_counter() - start,
         "cache, GB": images.nbytes / 1e9,
-        "peak memory, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6 * 1.024,
+        "peak memory, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
 
 

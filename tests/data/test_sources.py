@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,3 +142,9 @@ def test_unlabelled_images_are_not_given_labels(tmp_path, save_image, names):
         save_image(tmp_path / name)
     with pytest.raises(InputError, match="a folder for each class"):
         open_dataset(tmp_path)
+
+
+def test_the_example_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text("utf-8")
+    exec(manual.partition("```python\n")[2].partition("```")[0], names := {})
+    assert names["images"].shape == (1295, 8, 8, 1) and names["inputs"].shape == (64, 32, 32, 1)

@@ -68,4 +68,4 @@ def _unpack(name: str, download: Path, folder: Path) -> None:
             name = PurePosixPath(member.name).name
             if member.isfile() and name.endswith(".bin") and not name.startswith("unlabeled"):
                 with (folder / name).open("wb") as file:
-                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[misc]
+                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]

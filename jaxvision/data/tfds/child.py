@@ -72,7 +72,7 @@ def _cause(error: Exception) -> str:
 def main(request: dict[str, Any]) -> dict[str, Any]:
     """The description of the index that was written, or `{"error": message}`."""
     # TFDS sets no timeout and retries for over three minutes. This process is ours, so both can be changed.
-    requests.Session.get = partialmethod(requests.Session.get, timeout=_TIMEOUTS)  # type: ignore[method-assign]
+    requests.Session.get = partialmethod(requests.Session.get, timeout=_TIMEOUTS)  # type: ignore[method-assign, assignment]
     downloader.MAX_RETRIES = 1
     # Community data sets and ready-made metadata live on Google's servers, which must not be needed.
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
