@@ -102,7 +102,7 @@ class Classifier:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
         files = find_images([paths] if isinstance(paths, str | os.PathLike) else list(paths))
         size = inference_batch_size(len(files), preprocess.size)
-        forward, variables = self._compiled("__call__", preprocess), jax.device_put(self.variables)
+        forward, variables = self._compiled("__call__", preprocess, False), jax.device_put(self.variables)
         with ThreadPoolExecutor(1) as decoder:
             upcoming = decoder.submit(load_images, files[:size], preprocess)
             for start in range(0, len(files), size):
@@ -129,14 +129,13 @@ class Classifier:
             raise InputError(
                 f"Images must be preprocessed floats, not {images.dtype}. Pass them through classifier.preprocess."
             )
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((images, self.variables))):
-            return forward_function(self.model, method, None)(
-                self.variables, images
-            )  # the caller's program compiles it
-        return self._compiled(method, None)(self.variables, images)
+        # Inside a caller's `jit` even constant images become a tracer here.
+        inputs = self.variables, jax.device_put(images)
+        nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+        return self._compiled(method, None, nested)(*inputs)
 
     @cached_property
-    def _compiled(self) -> Callable[[str, Preprocess | None], Any]:
+    def _compiled(self) -> Callable[[str, Preprocess | None, bool], Any]:
         """Equal models of ours share their programs. A user's module may not be hashable, so it keeps its own."""
         ours = isinstance(self.model, Network)
         return partial(_shared_program, self.model) if ours else cache(partial(_program, self.model))
@@ -172,14 +171,16 @@ def forward_function(model: nn.Module, method: str, preprocess: Preprocess | Non
     return forward
 
 
-def _program(model: nn.Module, method: str, preprocess: Preprocess | None) -> Any:
-    return backend.jit(forward_function(model, method, preprocess))
+def _program(model: nn.Module, method: str, preprocess: Preprocess | None, nested: bool) -> Any:
+    """Only an outermost program may have compiler options."""
+    return (jax.jit if nested else backend.jit)(forward_function(model, method, preprocess))
 
 
 _shared_program = lru_cache(maxsize=32)(_program)
 
 
 def inference_batch_size(count: int, side: int) -> int:
-    """A power of two, so that few shapes are ever compiled. A CPU is fastest on a batch that fits its cache."""
-    pixels = (8 if backend.platform() == "cpu" else 64) * 224**2
-    return min(1 << max(count - 1, 0).bit_length(), 1 << max(pixels // side**2, 1).bit_length() - 1)
+    """A power of two, so that few shapes are ever compiled, which pads `count` images by at most an eighth."""
+    most = max((16 if backend.platform() == "cpu" else 64) * 224**2 // side**2, 1)
+    sizes = [1 << power for power in range(most.bit_length())]
+    return max(size for size in sizes if -max(count, 1) % size <= count // 8)

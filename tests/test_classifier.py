@@ -105,6 +105,7 @@ def test_calls_run_in_float32_and_compose_with_transformations(vit):
     head = vit.variables["params"]["head"]
     assert error(np.asarray(vit.features(images)) @ head["kernel"] + head["bias"], logits) < 1e-5
     assert jax.jit(jax.grad(lambda x: vit(x)[:, 0].sum()))(images).any()
+    assert error(jax.jit(lambda: vit(images))(), logits) < 1e-5
     with pytest.raises(jv.InputError, match="preprocessed floats"):
         vit(images.astype(np.uint8))
     with pytest.raises(jv.InputError, match="channels last"):

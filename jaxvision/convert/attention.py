@@ -22,6 +22,7 @@ SCALINGS = {
 }
 # The order of the rows of a projection that gives queries, keys and values at once.
 PACKINGS = {"stacked": "three head d", "per_head": "head three d", "interleaved": "head d three"}
+ORDERS = ["qkv", "kqv", "qvk", "kvq", "vqk", "vkq"]  # of three separate projections
 CONVENTIONS = ("attention_scaling", "qkv_packing", "qkv_order")
 ROLES = {
     "q": r"(^|[._])w?(q|query|queries)([._]|$)",
@@ -34,9 +35,9 @@ def standardise(state: State, model: ViT, conventions: dict[str, Any]) -> State:
     """`state` with each block's projection repacked and rescaled. Standard weights are left bit for bit."""
     scaling = conventions.get("attention_scaling", "standard")
     packing, order = conventions.get("qkv_packing", "stacked"), conventions.get("qkv_order", "qkv")
-    orders = ["qkv", "kqv", "qvk", "kvq", "vqk", "vkq"]
-    for name, value, known in zip(CONVENTIONS, (scaling, packing, order), (SCALINGS, PACKINGS, orders), strict=True):
-        if value not in list(known):
+    choices = list(SCALINGS), list(PACKINGS), ORDERS
+    for name, value, known in zip(CONVENTIONS, (scaling, packing, order), choices, strict=True):
+        if value not in known:
             raise unknown(name, value, known)
     if (scaling, packing, order) == ("standard", "stacked", "qkv"):
         return state

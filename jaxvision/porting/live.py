@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from itertools import permutations, product
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from jaxvision.classifier import Classifier
 from jaxvision.convert import timm_config, transformers_config
 from jaxvision.convert.arrays import State, is_float, some
-from jaxvision.convert.attention import PACKINGS, SCALINGS
+from jaxvision.convert.attention import ORDERS, PACKINGS, SCALINGS
 from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
 from jaxvision.convert.description import Description
 from jaxvision.convert.matching import Match
@@ -32,7 +32,7 @@ SEARCHED: dict[str, Any] = {
     "pool": ("cls", "mean"),
     "attention_scaling": SCALINGS,
     "qkv_packing": PACKINGS,
-    "qkv_order": ["".join(order) for order in permutations("qkv")],
+    "qkv_order": ORDERS,
 }
 
 
