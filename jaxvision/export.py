@@ -1,6 +1,9 @@
 """Serving artefacts: a classifier as one `jax.export` file that needs only JAX to run."""
 
 import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +35,8 @@ def export_files(path: PathLike, overwrite: bool = False) -> tuple[Path, Path]:
 def export(classifier: Classifier, path: PathLike, overwrite: bool = False) -> float:
     """Writes a function from uint8 images [any batch, height, width, channels] to logits, weights included.
 
-    `PATH.json` holds the class names and says how to bring images to size. The serialised bytes are read back and
-    run before anything is written, and their relative error against the classifier is returned.
+    `PATH.json` holds the class names and says how to bring images to size. The file is read back and run before it
+    takes its name, and its relative error against the classifier is returned.
 
     >>> serve = jax.export.deserialize(bytearray(Path("model.jax").read_bytes()))
     >>> logits = serve.call(images)
@@ -51,25 +54,36 @@ def export(classifier: Classifier, path: PathLike, overwrite: bool = False) -> f
 
     shape = (preprocess.side, preprocess.side, preprocess.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
-    serialised = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize()
-    error = _verify(jax.export.deserialize(serialised), classifier, shape)
-
     config = make_config(classifier.model, preprocess, classifier.class_names)
     about = {"input": {"dtype": "uint8", "shape": ["batch", *shape]}, "output": "logits", "platforms": PLATFORMS}
     with atomic(sidecar) as sidecar_draft, atomic(artefact) as artefact_draft:
         sidecar_draft.write_text(json.dumps(about | config, indent=2, default=int) + "\n")
-        artefact_draft.write_bytes(serialised)
-    return error
+        artefact_draft.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize())
+        return _verify(artefact_draft, classifier, shape)
 
 
-def _verify(exported: jax.export.Exported, classifier: Classifier, shape: tuple[int, ...]) -> float:
+@contextmanager
+def _uncached() -> Iterator[None]:
+    """An exported program holds its weights, and the compilation cache should not keep a copy of those."""
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
+
+
+def _verify(file: Path, classifier: Classifier, shape: tuple[int, ...]) -> float:
     """Black, white and noise through both."""
     images = np.random.default_rng(0).integers(256, size=(3, *shape), dtype=np.uint8)
     images[0], images[1] = 0, 255
     expected = np.asarray(classifier(jax.jit(classifier.require_preprocess())(images)))
     if not np.isfinite(expected).all():
         raise InputError("The model's output is not finite, so its weights are damaged. Nothing was written.")
-    error = float(np.abs(exported.call(images) - expected).max() / (np.abs(expected).max() or 1))
+    with _uncached():
+        logits = np.asarray(jax.export.deserialize(bytearray(file.read_bytes())).call(images))
+    error = float(np.abs(logits - expected).max() / (np.abs(expected).max() or 1))
     if not error <= BOUND:
         raise InputError(f"The exported function is off by {error:.1e} (bound {BOUND:.0e}), so nothing was written.")
     return error

@@ -37,11 +37,12 @@ def summarize(model: Network) -> Summary:
     plain = model.clone(fast=False, remat=False, dtype=None)
 
     def trace(images: Any) -> tuple[OrderedDict[str, Any], dict[str, Any]]:
-        _, variables = plain.init_with_output(jax.random.key(0), images, mutable=True)
-        return OrderedDict(variables.pop("intermediates")["stages"]), dict(variables)
+        variables = dict(plain.init(jax.random.key(0), images, mutable=True))
+        return OrderedDict(variables.pop("intermediates")["stages"]), variables
 
     program, (stages, variables) = jax.make_jaxpr(trace, return_shape=True)(blank_images(model))
-    so_far, total = {}, 0
+    so_far: dict[Any, int] = {}  # the FLOPs spent by the time that each value is ready
+    total = 0
     for equation in program.eqns:
         total += _flops(equation)
         so_far |= dict.fromkeys(equation.outvars, total)

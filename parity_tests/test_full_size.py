@@ -19,11 +19,21 @@ def test_stages_logits_and_weights(name, measured):
     assert report.variation > 0.01
     assert measured(f"float32, {name}, worst stage", report.worst("float32")) < 1e-4
     measured(f"float32, {name}, logits", report.stages[-1].float32)
-
-    returned = to_state_dict(model, variables)
-    assert returned.keys() == module.state_dict().keys()
-    assert all(np.array_equal(returned[key], tensor.numpy()) for key, tensor in module.state_dict().items())
+    assert differing(to_state_dict(model, variables), module) == []
 
 
 def test_every_family_has_a_flagship():
     assert {type(MODELS[name]) for name in FLAGSHIPS} == set(map(type, MODELS.values()))
+
+
+def differing(state, module):
+    """The keys whose bytes are not the module's."""
+    assert state.keys() == module.state_dict().keys()
+    return [key for key, x in module.state_dict().items() if np.asarray(state[key]).tobytes() != x.numpy().tobytes()]
+
+
+def test_one_bit_of_one_weight_shows_in_the_round_trip():
+    module, variables = random_twin(MODELS["lenet5"])
+    kernel = variables["params"]["fc1"]["kernel"]
+    kernel[3, 4] = np.nextafter(kernel[3, 4], np.float32(9))
+    assert differing(to_state_dict(MODELS["lenet5"], variables), module) == ["fc1.weight"]

@@ -132,6 +132,15 @@ def test_torchvision_against_our_model():
     assert compare(mapping).first_mismatch == "block1"
 
 
+def test_training_that_magnifies_rounding_is_no_mismatch():
+    """The last maps are 1x1, so BatchNorm sees two values."""
+    model = NARROW["resnet18"].clone(image_size=16, depths=(1, 1, 1, 1), fast=False)
+    module, variables = random_twin(model)
+    report = jv.compare(module, model, variables, random_images(model))
+    assert report.ok, report
+    assert len(report.trajectory.losses) == 1 and "parts PyTorch from itself" in str(report)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

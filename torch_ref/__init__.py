@@ -4,6 +4,7 @@ Nothing here imports jaxvision, so agreement between the two means something. Wh
 the state-dict keys are torchvision's.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from torch_ref.resnet import ResNet
 from torch_ref.vgg import VGG
 from torch_ref.vit import ViT
 
-MODELS: dict[str, partial[Network]] = {
-    "lenet5": partial(LeNet),
-    "alexnet": partial(AlexNet),
+MODELS: dict[str, Callable[..., Network]] = {
+    "lenet5": LeNet,
+    "alexnet": AlexNet,
     "alexnet_tv": partial(AlexNet, image_size=224, channels=(64, 192, 384, 256, 256), variant="torchvision"),
     "vgg11": partial(VGG, depths=(1, 1, 2, 2, 2)),
     "vgg13": partial(VGG, depths=(2, 2, 2, 2, 2)),
@@ -42,7 +43,7 @@ MODELS: dict[str, partial[Network]] = {
     ),
     "vit_ti16": partial(ViT, width=192, num_heads=3),
     "vit_s16": partial(ViT, width=384, num_heads=6),
-    "vit_b16": partial(ViT),
+    "vit_b16": ViT,
     "vit_b32": partial(ViT, patch_size=32),
     "vit_l16": partial(ViT, width=1024, depth=24, num_heads=16),
     "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),

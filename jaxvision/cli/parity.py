@@ -25,7 +25,7 @@ class Flags(SourceFlags):
     target: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="M_OR_W")] = None
     """A model's name, checked with random weights, or weights to load. Default: a narrow member of each family."""
     float64: bool = True
-    """Also compare in float64, with gradients and optimiser steps. It takes 40 bytes of memory a parameter."""
+    """Also compare in float64, with gradients and optimiser steps. It takes 56 bytes of memory a parameter."""
     steps: int | None = None
     """Optimiser steps of the model itself. Default: 20, which a large model leaves to a narrow member of its family."""
     seed: int = 0

@@ -1,5 +1,6 @@
 """Finding where a PyTorch module and a Flax one part."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 STEPS = 20
 # Training unasked is for models that take seconds over it: at most this many parameters, and activations in a batch.
 SMALL = 5_000_000
+CHAOS = (
+    "Only one step is compared: over {steps}, rounding alone parts PyTorch from itself on this batch. "
+    "More or larger images usually steady it."
+)
+FLOAT64_BYTES = 56  # of memory for each parameter, with both sides' copies and gradients; measured on VGG16
 
 
 def compare(
@@ -53,6 +59,12 @@ def compare(
     if (steps or 0) < 0:
         raise InputError(f"steps must be 0 or more, not {steps}.")
     pair = make_pair(module, model, variables, images, mapping)
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(variables))
+    if float64 and FLOAT64_BYTES * numbers > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise InputError(
+            f"Comparing in float64 takes about {FLOAT64_BYTES * numbers / 1e9:.0f} GB, more than this machine has. "
+            "Pass --no-float64 (in Python, float64=False)."
+        )
     try:
         outputs, _ = pair.run(np.float32, train, gradients=False)
     except (RuntimeError, flax.errors.FlaxError) as error:
@@ -65,7 +77,7 @@ def compare(
     stages = [_stage(name, both, pair) for name, both in outputs.items()]
     logits = outputs[stages[-1].name].reference
     report = Report(stages, magnitude(np.ptp(logits, axis=0)) / (magnitude(logits) or 1), pair.bounds, notes=pair.notes)
-    size = max(sum(leaf.size for leaf in jax.tree.leaves(variables)), sum(x.ours.size for x in outputs.values()))
+    size = max(numbers, sum(x.ours.size for x in outputs.values()))
     del outputs
     if not float64 or any(stage.shapes[0] != stage.shapes[1] for stage in stages):
         return report
@@ -91,9 +103,13 @@ def compare(
     elif reason := pair.why_not_trainable() if logits.ndim == 2 else "the output is not [batch, classes]":
         report.notes.append(f"No optimiser steps were taken: {reason}.")
     else:
-        from jaxvision.parity.trajectory import follow
+        from jaxvision.parity.trajectory import follow, is_chaotic
 
-        report.trajectory = follow(pair, logits.shape[1], steps=steps or STEPS)
+        classes, steps, notes = logits.shape[1], steps or STEPS, list(report.notes)
+        report.trajectory = follow(pair, classes, steps=steps)
+        if not report.ok and is_chaotic(pair, classes, steps, noise=max(report.worst("float64"), 1e-15)):
+            report.notes[:] = [*notes, CHAOS.format(steps=steps)]
+            report.trajectory = follow(pair, classes, steps=1)
     return report
 
 
@@ -130,14 +146,14 @@ def make_pair(
     if isinstance(model, Network):
         model = repeatable(model)
         family = type(model) in map(type, MODELS.values()) and type(model).__name__
-        if mapping is None and family and isinstance(module, getattr(torch_ref, family)):
+        if mapping is None and family and type(module) is getattr(torch_ref, family):
             return Twins(module, model, variables, images)
     return Port(module, model, variables, images, mapping=mapping)
 
 
 def _stage(name: str, both: "Outputs", pair: "Pair") -> Stage:
     error = relative_error(both.ours, both.reference)
-    hint = _diagnose(both.ours, both.reference, pair.bounds.float32) if error > pair.bounds.float32 else ""
+    hint = _diagnose(both.ours, both.reference, min(error / 100, 1e-4)) if error > pair.bounds.float32 else ""
     return Stage(
         name, both.torch_name, (both.reference.shape, both.ours.shape), pair.parameters(name), error, hint=hint
     )

@@ -51,10 +51,11 @@ def match(
         for name in ours:
             if name not in found:
                 options = [_lay_out(other, theirs, ours[name]) for other in free()]
-                best = min(options, key=lambda partner: partner.error, default=None)
-                found |= {name: best} if best and best.error <= SAME else {}
+                # A block and its last layer give the same tensor, and the one of equal size is the better partner.
+                close = [(p.error, not same_size(p.torch_name, name), p) for p in options if p.error <= SAME]
+                found |= {name: min(close, key=lambda entry: entry[:2])[-1]} if close else {}
         # Past a fault nothing has equal values. There, layers of equal size and output shape are taken in order.
-        for name in () if agree else [name for name in ours if name not in found]:
+        for name in [name for name in ours if name not in found and not agree]:
             options = [_lay_out(other, theirs, ours[name]) for other in free() if same_size(other, name)]
             found |= next(({name: p} for p in options if _shape(theirs, p) == ours[name].shape), {})
     return {name: found[name] for name in ours if name in found}

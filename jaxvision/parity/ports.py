@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import flax.errors
@@ -60,7 +61,7 @@ class Port(Pair):
             return stages, {}
 
         # The loss is a random weighting of the outputs, which suits any kind of output.
-        weighting = np.random.default_rng(0).normal(size=theirs[OUTPUT].shape).astype(dtype)
+        weighting: np.ndarray = np.random.default_rng(0).normal(size=theirs[OUTPUT].shape).astype(dtype)
         inner = {name: p for name, p in self.partners.items() if name != OUTPUT and taps[p.torch_name].requires_grad}
         if not (inner and taps[OUTPUT].requires_grad):
             return stages, {}
@@ -86,19 +87,20 @@ class Port(Pair):
             return "the two sides do not hold the same parameters, so equal steps would move them apart"
         try:
             with self.mode(True):
-                jax.eval_shape(lambda *args: self.model.apply(*args, mutable=True), self.variables, self.images)
+                result, _ = jax.eval_shape(partial(self.model.apply, mutable=True), self.variables, self.images)
         except flax.errors.InvalidRngError:
             return "the Flax model draws random numbers in training, outside `nn.Dropout`"
-        return None
+        return None if hasattr(result, "shape") else "the Flax model returns more than its logits"
 
     def drift(self, module: torch.nn.Module, variables: Variables) -> dict[str, float]:
         trained = Port(module, self.model, variables, self.images, mapping=self.mapping, partners=self.partners)
         stages, _ = trained.run(np.float64, train=True, gradients=False)
         errors = {name: relative_error(stage.ours, stage.reference) for name, stage in stages.items()}
         statistics = flatten_dict(dict(variables.get("batch_stats", {})), sep="/")
+        layers: dict[str, Any] = dict(module.named_modules())
         biased = 0.0
         for name, partner in self.partners.items():
-            layer = dict(module.named_modules()).get(partner.torch_name)
+            layer: Any = layers.get(partner.torch_name)
             if {f"{name}/mean", f"{name}/var"} <= statistics.keys() and hasattr(layer, "running_mean"):
                 errors[name] = max(errors[name], relative_error(statistics[f"{name}/mean"], layer.running_mean))
                 biased = max(biased, relative_error(statistics[f"{name}/var"], layer.running_var))

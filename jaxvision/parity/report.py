@@ -127,8 +127,9 @@ class Report:
         rows.append(["bound", "", "", "", *(f"{bound:.0e} " for bound in (bounds.float32, *[bounds.float64] * 2))])
         lines = [table(rows, left=3) if renamed else table([[row[0], *row[2:]] for row in rows], left=2), ""]
         if path := self.trajectory:
+            steps = f"{len(path.losses)} steps" if len(path.losses) > 1 else "One step"
             lines.append(
-                f"{len(path.losses)} steps of {path.optimizer}: losses within {max(path.losses):.1e}, "
+                f"{steps} of {path.optimizer}: losses within {max(path.losses):.1e}, "
                 f"stages within {max(path.stages.values()):.1e} (bound {bounds.trajectory:.0e})."
             )
         return "\n".join([*lines, *self.notes, printable(self.verdict)])

@@ -41,7 +41,7 @@ def torch_taps(module: torch.nn.Module, images: torch.Tensor) -> dict[str, torch
     result = module(images)
     for handle in hooks:
         handle.remove()
-    return taps | {OUTPUT: _first(result, torch.Tensor)}
+    return taps | {OUTPUT: logits_of(result, torch.Tensor)}
 
 
 def flax_taps(
@@ -67,7 +67,9 @@ def flax_taps(
     with nn.intercept_methods(intercept):
         result, state = model.apply(variables, images, mutable=["taps", "batch_stats", "intermediates"])
     sown = {path[-1][1:]: values[0] for path, values in flatten_dict(state.get("taps", {})).items()}
-    return OrderedDict([*((name, sown[name]) for name in order if name in sown), (OUTPUT, _first(result, jax.Array))])
+    return OrderedDict(
+        [*((name, sown[name]) for name in order if name in sown), (OUTPUT, logits_of(result, jax.Array))]
+    )
 
 
 def train_switches(model: nn.Module, train: bool) -> dict[str, bool]:
@@ -100,7 +102,7 @@ def _unused(name: str, taken: Container[str]) -> str:
     return next(new for n in count(1) if (new := name if n == 1 else f"{name}#{n}") not in taken)
 
 
-def _first(result: Any, kind: type) -> Any:
+def logits_of(result: Any, kind: type) -> Any:
     """The logits, also of a model that returns a tuple or a record."""
     if isinstance(result, Mapping):
         result = result.get("logits", next(iter(result.values()), None))

@@ -10,8 +10,11 @@ import torch
 
 from jaxvision.parity.pair import Pair
 from jaxvision.parity.report import Trajectory, relative_error
+from jaxvision.parity.taps import logits_of
 from jaxvision.training.state import TrainState
 from jaxvision.training.step import make_train_step
+
+RATE = 1e-3
 
 
 class Optimizers(NamedTuple):
@@ -29,26 +32,13 @@ SGD = Optimizers(
 )
 
 
-def follow(pair: Pair, classes: int, optimizers: Optimizers = SGD, steps: int = 20, rate: float = 1e-3) -> Trajectory:
+def follow(pair: Pair, classes: int, optimizers: Optimizers = SGD, steps: int = 20) -> Trajectory:
     """Takes `steps` steps in float64 while the rate falls along a cosine. Labels change at every step."""
-    labels = np.random.default_rng(0).integers(classes, size=(steps, len(pair.images)))
-
-    module, images = pair.torch_side(np.float64, train=True)
-    their_optimizer = optimizers.in_torch(module.parameters(), rate)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(their_optimizer, steps)
-    their_losses = []
-    with torch.enable_grad():
-        for batch in labels:
-            their_optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(module(images.clone()), torch.from_numpy(batch))
-            loss.backward()
-            their_optimizer.step()
-            scheduler.step()
-            their_losses.append(loss.item())
-
+    labels = _labels(pair, classes, steps)
+    module, their_losses = _train_torch(pair, labels, optimizers)
     with jax.enable_x64(True):
         variables, inputs = pair.flax_side(np.float64)
-        cosine = optax.cosine_decay_schedule(rate, steps)
+        cosine = optax.cosine_decay_schedule(RATE, steps)
         optimizer = optimizers.in_optax(lambda count: cosine(jax.numpy.asarray(count, np.float64)))
         state = TrainState.create(variables, optimizer, jax.random.key(0))
         step = make_train_step(pair.model, optimizer)
@@ -59,3 +49,37 @@ def follow(pair: Pair, classes: int, optimizers: Optimizers = SGD, steps: int = 
                 losses.append(metrics["loss"])
         errors = [relative_error(*both, max(their_losses)) for both in zip(losses, their_losses, strict=True)]
         return Trajectory(optimizers.name, errors, pair.drift(module, state.variables))
+
+
+def is_chaotic(pair: Pair, classes: int, steps: int, noise: float) -> bool:
+    """Whether PyTorch parts from itself in these steps once its images are changed by the relative amount `noise`.
+
+    BatchNorm over a handful of values does this, and so does a run that diverges. Then no two libraries can agree.
+    """
+    labels = _labels(pair, classes, steps)
+    (_, plain), (_, nudged) = (_train_torch(pair, labels, SGD, size) for size in (0, noise))
+    return relative_error(np.array(nudged), np.array(plain)) > max(pair.bounds.trajectory / 100, 100 * noise)
+
+
+def _labels(pair: Pair, classes: int, steps: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(classes, size=(steps, len(pair.images)))
+
+
+def _train_torch(
+    pair: Pair, labels: np.ndarray, optimizers: Optimizers, noise: float = 0.0
+) -> tuple[torch.nn.Module, list[float]]:
+    module, images = pair.torch_side(np.float64, train=True)
+    images *= torch.from_numpy(1 + noise * np.random.default_rng(0).normal(size=images.shape))
+    optimizer = optimizers.in_torch(module.parameters(), RATE)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(labels))
+    losses = []
+    with torch.enable_grad():
+        for batch in labels:
+            optimizer.zero_grad()
+            logits = logits_of(module(images.clone()), torch.Tensor)
+            loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(batch))
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            losses.append(loss.item())
+    return module, losses

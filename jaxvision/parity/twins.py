@@ -34,7 +34,8 @@ NARROW: dict[str, dict[str, Any]] = {
 
 def repeatable(model: Network) -> Network:
     """`model` without dropout, frozen stages or reduced precision."""
-    return model.clone(dtype=None, frozen=(), **{rate: 0.0 for rate in RATES if hasattr(model, rate)})
+    rates: dict[str, Any] = {rate: 0.0 for rate in RATES if hasattr(model, rate)}
+    return model.clone(dtype=None, frozen=(), **rates)
 
 
 def narrow(model: Network) -> Network:
