@@ -98,7 +98,8 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pl
 
     batch_size = chosen.batch_size or 1
     if platform == "cpu" and size >= 128 and family is not AlexNet:
-        batch_size = 16  # a CPU gains no speed from more, and VGG's activations take 100 MB an image
+        # A CPU gains little speed from more, and the largest models' activations take 200 MB an image.
+        batch_size = 8 if family is VGG or getattr(model, "width", 0) >= 768 else 16
     while batch_size > 2 and batch_size * min(batch_size, 16) > images.count:
         batch_size //= 2  # so that an epoch of a small data set still has several updates
     suited["batch_size"] = batch_size
