@@ -20,7 +20,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real data sets, for tests marked `real_data`."""
-    return Path(os.environ["JAXVISION_TEST_DATA"])
+    if not (folder := os.environ.get("JAXVISION_TEST_DATA")):
+        pytest.skip("JAXVISION_TEST_DATA is not set")
+    return Path(folder)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Normalisation layers. Statistics are centred and in at least float32, since raw moments cancel."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 import flax.linen as nn
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.errors import InputError
-from jaxvision.layers.backend import fence, wide
+from jaxvision.layers.backend import fence, platform, wide
 
 Maps = Float[Array, "batch h w c"]
 Channels = Float[Array, " c"]
@@ -73,15 +73,24 @@ def _batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[M
     return _normalise(x, mean, var, scale, bias, eps), mean, var
 
 
+def _total(x: Maps) -> Channels:
+    """The sum over pixels. A CPU stores a reduction's operand first, so adding rows by hand makes that smaller."""
+    if platform() == "cpu":
+        rows = next(n for n in range(8, 0, -1) if x.shape[1] % n == 0)
+        x = x.reshape(len(x), -1, rows, *x.shape[2:])
+        x = fence(reduce(jnp.add, (x[:, :, row] for row in range(rows))))
+    return x.sum(PIXELS)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _fused_batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Maps, Channels, Channels]:
     """One pass for the statistics and one for the gradient's sums. The statistics carry no gradient of their own."""
     # Moments about the mean of one pixel from each image, which lies near enough to the true mean not to cancel.
     y = x.astype(scale.dtype)
     guess = y[:, x.shape[1] // 2, x.shape[2] // 2].mean(0)
-    y -= _each(guess)
-    offset = y.mean(PIXELS)
-    mean, var = guess + offset, jnp.maximum(jnp.square(y).mean(PIXELS) - jnp.square(offset), 0)
+    y, count = y - _each(guess), math.prod(x.shape[:-1])
+    offset, square = (_total(moment) / count for moment in (y, jnp.square(y)))
+    mean, var = guess + offset, jnp.maximum(square - jnp.square(offset), 0)
     return _normalise(x, mean, var, scale, bias, eps), mean, var
 
 
@@ -94,7 +103,7 @@ def _fused_backward(eps: float, saved: tuple[Array, ...], grads: tuple[Array, ..
     x, scale, mean, inverse = saved
     x, g = fence((x, grads[0]))  # centres `x` anew, instead of holding on to the forward pass's copy
     g, centred, count = g.astype(scale.dtype), x.astype(scale.dtype) - _each(mean), math.prod(x.shape[:-1])
-    d_scale, d_bias = (g * centred).sum(PIXELS) * inverse, g.sum(PIXELS)
+    d_scale, d_bias = _total(g * centred) * inverse, g.sum(PIXELS)
     dx = (g - _each(d_bias / count) - centred * _each(d_scale * inverse / count)) * _each(scale * inverse)
     return dx.astype(x.dtype), d_scale, d_bias
 

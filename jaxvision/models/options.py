@@ -5,12 +5,15 @@ from numbers import Integral
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
+import jax.numpy as jnp
+
 from jaxvision.errors import InputError, unknown
 from jaxvision.models.network import RUN_OPTIONS, Network
 
 # Far past any published model, and small enough that a hostile config is refused before it is traced.
 LARGEST = {"depth": 256, "depths": 256, "image_size": 8192, "padding": 64}
 LARGEST_OTHERWISE = 1 << 20
+DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def option_types(family: type[Network]) -> dict[str, Any]:
@@ -23,6 +26,8 @@ def checked(family: type[Network], options: dict[str, Any]) -> dict[str, Any]:
     """`options` with lists made tuples. Refuses an unknown name or a value of the wrong kind."""
     types = option_types(family)
     options = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
+    if (dtype := options.get("dtype")) is not None and not any(dtype in (n, jnp.dtype(n)) for n in DTYPES):
+        raise InputError(f"dtype must be a floating type, one of {', '.join(DTYPES)}, not {dtype!r}.")
     for name, value in options.items():
         if name in RUN_OPTIONS:
             continue

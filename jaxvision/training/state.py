@@ -9,6 +9,8 @@ import optax
 from flax import struct
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from jaxvision.errors import unknown
+
 
 class TrainState(struct.PyTreeNode):
     """A step donates its state, so only the state that it returns stays readable."""
@@ -30,6 +32,8 @@ class TrainState(struct.PyTreeNode):
         frozen: tuple[str, ...] = (),
     ) -> Self:
         """Copies `variables` and `key`, so that yours survive donation. `frozen` names top-level parameters."""
+        for name in set(frozen) - set(variables["params"]):
+            raise unknown("frozen parameter", name, variables["params"])
 
         def build(variables: Mapping[str, Any], key: PRNGKeyArray) -> Self:
             variables, key = jax.tree.map(jnp.copy, (variables, key))

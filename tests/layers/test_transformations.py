@@ -1,0 +1,91 @@
+"""JAX's transformations through whole models: on the fast path, and on its plain twin where only that can."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxvision as jv
+from jaxvision.layers import lowering
+from jaxvision.models.stages import blank_images, variable_shapes
+
+# Between them: batch-last, Winograd, im2col, space-to-depth, both pools, BatchNorm and attention.
+MEMBERS = {
+    "lenet5": {},
+    "alexnet": {"image_size": 67, "channels": (32, 32, 4, 4, 4), "hidden": 8},
+    "resnet18": {"image_size": 16, "width": 4, "depths": (1, 1, 1, 1)},
+    "vit_ti16": {"image_size": 32, "width": 24, "depth": 2},
+}
+
+
+def member(name, **options):
+    model = jv.create_model(name, num_classes=3, **MEMBERS[name], **options)
+    random = np.random.default_rng(0)
+
+    def draw(path, leaf):
+        values = random.normal(size=leaf.shape) * (leaf.size / leaf.shape[-1]) ** -0.5
+        return np.float32(1 + values**2 if path[-1].key == "var" else values)
+
+    variables = jax.tree.map_with_path(draw, variable_shapes(model))
+    return model, variables, random.normal(size=blank_images(model, 8).shape).astype(np.float32)
+
+
+def assert_close(ours, theirs):
+    ours, theirs = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (ours, theirs))
+    assert 0 < abs(theirs).max() and abs(ours - theirs).max() <= 1e-4 * abs(theirs).max()
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_per_example_gradients_add_up_to_the_batch_gradient(name):
+    model, variables, images = member(name)
+
+    def gradient(model, images):
+        return jax.grad(lambda params: jnp.sin(model.apply({**variables, "params": params}, images)).sum())(
+            variables["params"]
+        )
+
+    each = jax.jit(jax.vmap(lambda image: gradient(model, image[None])))(images)
+    whole = jax.jit(lambda images: gradient(model.clone(fast=False), images))(images)
+    assert_close(jax.tree.map(lambda x: np.sum(np.asarray(x), 0), each), whole)
+
+
+@pytest.mark.parametrize("name", ["lenet5", "alexnet"])
+def test_forward_mode_on_the_plain_twin_agrees_with_reverse_mode_on_the_fast_path(name):
+    model, variables, images = member(name)
+    plain = model.clone(fast=False)
+    _, forward = jax.jit(lambda x: jax.jvp(lambda x: plain.apply(variables, x).sum(), (x,), (jnp.cos(x),)))(images)
+    reverse = jax.jit(jax.grad(lambda x: model.apply(variables, x).sum()))(images)
+    assert_close(forward, np.vdot(reverse, np.cos(images)))
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_gpu_path_computes_the_same_and_lowers_for_cuda(name, monkeypatch):
+    model, variables, images = member(name)
+
+    def run(model):
+        return jax.jit(jax.value_and_grad(lambda v: jnp.sin(model.apply(v, images)).sum()))
+
+    expected = run(model.clone(fast=False))(variables)
+    for module in ("backend", "lowering", "matmul", "norm"):
+        monkeypatch.setattr(f"jaxvision.layers.{module}.platform", lambda: "gpu")
+    try:
+        with jax.default_device(jax.devices()[0]):  # part of every trace's cache key, so none of these is reused
+            assert_close(run(model)(variables), expected)
+            text = run(model).trace(variables).lower(lowering_platforms=("cuda",)).as_text()
+    finally:
+        lowering.fastest.clear_cache()
+        jv.layers.matmul.matmul.clear_cache()
+    assert "inlineable" not in text
+    assert ("stablehlo.convolution" in text) == (name in ("alexnet", "resnet18"))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit_ti16"])
+def test_rematerialisation_changes_no_gradient(name):
+    model, variables, images = member(name)
+
+    def gradient(model):
+        return jax.jit(jax.grad(lambda v: model.apply(v, images, train=True, mutable="batch_stats")[0][0, 0]))(
+            variables
+        )
+
+    assert_close(gradient(model.clone(remat=True)), gradient(model))

@@ -1,0 +1,76 @@
+"""The package and the command as a whole."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jaxvision as jv
+from jaxvision.cli.main import COMMANDS
+from jaxvision.files import atomic
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_help_imports_nothing_heavy():
+    imports = "; ".join(f"import jaxvision.cli.{name}" for name in COMMANDS)
+    assert python(f"{imports}; import sys; print(*{{'jax', 'numpy', 'torch'}} & set(sys.modules))") == "\n"
+
+
+def test_the_public_names_change_no_global_setting_and_need_no_extra():
+    code = """
+import logging, os, sys, jax, flax, optax, PIL.Image, PIL.ImageFile
+def settings():
+    pillow = PIL.Image.MAX_IMAGE_PIXELS, PIL.ImageFile.LOAD_TRUNCATED_IMAGES
+    return dict(jax.config.values), dict(os.environ), list(logging.root.handlers), logging.root.level, pillow
+before = settings()
+from jaxvision import *
+print(before == settings(), *{"torch", "tensorflow", "sklearn", "matplotlib"} & set(sys.modules))
+"""
+    assert python(code) == "True\n"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(cli, name):
+    result = cli(name, "--help")
+    assert result.returncode == 0 and f"jaxvision {name}" in result.stdout
+
+
+def test_an_unknown_command_lists_the_known_ones(cli):
+    result = cli("trian")
+    assert result.returncode == 2 and "train" in result.stderr
+
+
+def test_output_into_a_closed_pipe_ends_quietly(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*command, "summary", "lenet5"], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (result.returncode, "Error" in result.stderr) == (141, False)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "kept").write_text("old")
+    with pytest.raises(RuntimeError), atomic(tmp_path / "kept") as draft:
+        draft.write_text("half")
+        raise RuntimeError
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"kept": "old"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("vgg61", {}, "Did you mean 'vgg16'"),
+        ("lenet5", {"depth": 2}, "Unknown LeNet option 'depth'"),
+        ("lenet5", {"num_classes": 0}, "whole number from 1"),
+        ("lenet5", {"dtype": "int8"}, "floating"),
+        ("vit_b16", {"num_heads": 5}, "multiple of 5"),
+        ("vit_b16", {"image_size": 8192, "patch_size": 1}, "past the limit"),
+    ],
+)
+def test_a_bad_model_or_option_is_named(name, options, message):
+    with pytest.raises(jv.InputError, match=message):
+        jv.create_model(name, **options)
