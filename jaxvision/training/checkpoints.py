@@ -8,12 +8,14 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -122,11 +124,8 @@ class Checkpoints:
                 files = sorted(file for file in draft.rglob("*") if file.is_file())
                 sums = {file.relative_to(draft).as_posix(): _checksum(file) for file in files}
                 (draft / CHECKSUMS).write_text(json.dumps(sums))
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise InputError(
-                f"Could not write the checkpoint {path} ({_cause(error)}). "
-                "Earlier ones are intact: free some disk space, then run the same command with --resume."
-            ) from error
+        except ValueError as error:  # as which TensorStore reports a full disk
+            raise OSError(None, _cause(error), str(path)) from error
         for old in self.listed()[:-keep]:
             shutil.rmtree(old)
         self.cost = time.monotonic() - start
@@ -147,7 +146,8 @@ def _read(path: Path, shapes: PyTree) -> tuple[PyTree, Journal]:
     return state, Journal(**read_json(path / JOURNAL))
 
 
-def _checkpointer() -> Any:
+@contextmanager
+def _checkpointer() -> Iterator[Any]:
     """Orbax on this host alone: every host has the whole state, so there is nobody to wait for."""
     import orbax.checkpoint as ocp
 
@@ -162,7 +162,16 @@ def _checkpointer() -> Any:
         multiprocessing_options=alone,
         type_handler_registry=registry,
     )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+    def brief(record: logging.LogRecord) -> bool:
+        return not record.exc_info  # Orbax's threads each log the traceback of an error that it also raises
+
+    logging.getLogger("absl").addFilter(brief)
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        logging.getLogger("absl").removeFilter(brief)
 
 
 def _named(tree: PyTree) -> dict[str, Any]:
@@ -190,5 +199,6 @@ def _link(source: Path, target: Path) -> None:
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    text = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
-    return text if len(text) < 200 else f"{text[:80]} ... {text[-110:]}"
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
+    return getattr(error, "strerror", None) or str(error)[:200]

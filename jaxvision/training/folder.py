@@ -89,6 +89,18 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def explain_writes(folder: Path) -> Iterator[None]:
+    """Words a failed write, whichever of the run's files met it first."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Could not write in {folder} ({error.strerror or error}). What was saved before is intact. "
+            "Check the free space and the permissions, then run the same command with --resume."
+        ) from error
+
+
 def clear(folder: Path, *, keep_run: bool) -> None:
     """Removes what killed writes left, and unless `keep_run` a run's own files. Any other file stays."""
     leftovers = [*folder.glob(".partial-*"), *folder.glob("*/.partial-*")]

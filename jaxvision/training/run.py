@@ -93,6 +93,7 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
         del variables, restored
 
         # Only now, when nothing is left to refuse, is anything in the folder replaced.
+        stack.enter_context(run_folder.explain_writes(folder))
         with together():
             if leads() and not claimed:
                 stack.enter_context(run_folder.locked(folder))

@@ -76,8 +76,8 @@ class Trainer:
         plan, config, devices = self.plan, self.plan.config, self.devices
         self.seed = devices.put(np.uint32(config.seed))  # an argument, so that every seed shares one compilation
         self.trace = devices.put(np.zeros((TRACE, 3), np.float32))
-        variables = devices.put(variables)
-        create = jax.jit(self._create, donate_argnums=0, out_shardings=devices.replicated).trace(variables, self.seed)
+        # On one device, and copied to the others afterwards: jax 0.10 cannot partition the Philox generator.
+        create = jax.jit(self._create, donate_argnums=0).trace(variables, np.uint32(config.seed))
         self.state = jax.tree.map(lambda x: devices.like(x.shape, x.dtype), create.out_info)
         size = sum(leaf.size for leaf in jax.tree.leaves(self.state.variables))
         if restored is None:
@@ -104,7 +104,7 @@ class Trainer:
 
         self.program = stepping.result()
         check_memory(self.program, devices)
-        self.state = creating.result()(variables, self.seed) if restored is None else devices.put(restored)
+        self.state = devices.put(creating.result()(variables, np.uint32(config.seed)) if restored is None else restored)
         if cut:
             self._cache_features(up_to(cut, forward))
         images = self.inputs.pop("train")
