@@ -53,11 +53,14 @@ def match(
                 options = [_lay_out(other, theirs, ours[name]) for other in free()]
                 # A block and its last layer give the same tensor, and the one of equal size is the better partner.
                 close = [(p.error, not same_size(p.torch_name, name), p) for p in options if p.error <= SAME]
-                found |= {name: min(close, key=lambda entry: entry[:2])[-1]} if close else {}
+                if close:
+                    found[name] = min(close, key=lambda entry: entry[:2])[-1]
         # Past a fault nothing has equal values. There, layers of equal size and output shape are taken in order.
-        for name in [name for name in ours if name not in found and not agree]:
+        unpaired = [] if agree else [name for name in ours if name not in found]
+        for name in unpaired:
             options = [_lay_out(other, theirs, ours[name]) for other in free() if same_size(other, name)]
-            found |= next(({name: p} for p in options if _shape(theirs, p) == ours[name].shape), {})
+            if fitting := [p for p in options if _shape(theirs, p) == ours[name].shape]:
+                found[name] = fitting[0]
     return {name: found[name] for name in ours if name in found}
 
 
