@@ -12,7 +12,11 @@ from jaxvision.parity.taps import OUTPUT
 
 Taps = Mapping[str, np.ndarray]
 # From PyTorch's usual axis orders to Flax's: channels first, and sequence first.
-LAYOUTS = {3: [(0, 1, 2), (0, 2, 1), (1, 0, 2)], 4: [(0, 2, 3, 1), (0, 1, 2, 3)], 5: [(0, 2, 3, 4, 1), (0, 1, 2, 3, 4)]}
+LAYOUTS: dict[int, list[tuple[int, ...]]] = {
+    3: [(0, 1, 2), (0, 2, 1), (1, 0, 2)],
+    4: [(0, 2, 3, 1), (0, 1, 2, 3)],
+    5: [(0, 2, 3, 4, 1), (0, 1, 2, 3, 4)],
+}
 SAME = 1e-3  # closer than this, two outputs are the same tensor, perhaps with a small fault
 
 
