@@ -23,7 +23,7 @@ from jaxvision.training.folder import PLAN, PLOTS, RESULT, read_record, write_re
 from jaxvision.training.journal import Journal, Row
 from jaxvision.training.loop import Loop
 from jaxvision.training.plan import Plan, load_weights, new_plan, saved_plan, with_recipe
-from jaxvision.training.plots import draw_curves, draw_samples, draw_scores
+from jaxvision.training.plots import draw_run
 from jaxvision.training.scores import headline
 from jaxvision.training.trainer import Trainer
 
@@ -152,10 +152,7 @@ def _finish(loop: Loop) -> TrainResult:
     with together():
         if leads():
             if plan.config.plots:
-                draw_samples(folder / PLOTS, plan)
-                draw_curves(folder / PLOTS, journal, best)
-                if scores:
-                    draw_scores(folder / PLOTS, scores, plan.data.split(scores.split), plan.preprocess)
+                draw_run(folder / PLOTS, plan, journal, best, scores)
             loop.checkpoints.wait()
             write_record(folder / RESULT, outcome)
     return _result(plan, folder, jax.tree.map(lambda x: x.addressable_data(0), variables), outcome)

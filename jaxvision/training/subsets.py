@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxvision.data.dataset import Dataset, Split, hold_out
-from jaxvision.data.decode import BadImage, with_image
+from jaxvision.data.decode import BadImage, in_threads, with_image
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError
 from jaxvision.training.config import TrainConfig
@@ -47,6 +47,8 @@ def first(split: Split, count: int) -> Split:
 def look_at(split: Split) -> Images:
     """Judges size and colour by a few images. A broken one is reported later, together with all the others."""
     rows = split.rows[split.digests.argsort()[:8]].tolist()
-    seen = [with_image(split.pool.picture(row), lambda image: (max(image.size), image.mode)) for row in rows]
+    seen = in_threads(
+        lambda row: with_image(split.pool.picture(row), lambda image: (max(image.size), image.mode)), rows
+    )
     sound = [pair for pair in seen if not isinstance(pair, BadImage)] or [(224, "RGB")]
     return Images(len(split), max(side for side, _ in sound), all(mode == "L" for _, mode in sound))

@@ -13,6 +13,7 @@ from sklearn.metrics import confusion_matrix
 from jaxvision.reports import progress
 from jaxvision.reports.confusion import SHOWN, confusion_counts, save_confusion
 from jaxvision.reports.curves import save_curves
+from jaxvision.reports.fonts import legible
 
 
 @given(st.sampled_from([2, 10, 60]), st.integers(1, 300))
@@ -32,6 +33,18 @@ def test_a_thousand_classes_show_their_commonest_mix_ups(tmp_path):
     names = [f"$\\frac{{{n}$ 고양이 with a very long name" for n in range(1000)]  # an error, if it were read as maths
     save_confusion(tmp_path / "confusion.png", labels, predictions, names, "test")
     assert max(Image.open(tmp_path / "confusion.png").size) < 2000
+
+
+def test_names_borrow_another_font_or_become_numbers(monkeypatch, caplog):
+    import matplotlib
+    from matplotlib.font_manager import fontManager
+
+    bundled = [entry for entry in fontManager.ttflist if entry.fname.startswith(matplotlib.get_data_path())]
+    monkeypatch.setattr(fontManager, "ttflist", bundled)
+    with legible(["$cat$", "кот", "\N{MATHEMATICAL SCRIPT CAPITAL A}", "고양이"]) as names:
+        assert names == ["$cat$", "кот", "\N{MATHEMATICAL SCRIPT CAPITAL A}", "class 3"]
+        assert len(matplotlib.rcParams["font.family"]) == 2
+    assert len(matplotlib.rcParams["font.family"]) == 1 and "No installed font has 고양이" in caplog.text
 
 
 def test_curves_of_one_step_without_validation(tmp_path):

@@ -84,6 +84,15 @@ def animals(tmp_path_factory, blobs):
     return folder
 
 
+def test_broken_images_are_all_named_before_training(cli, tmp_path):
+    for name in "cat/1.png", "cat/2.png", "dog/3.png", "dog/4.png":
+        (path := tmp_path / "pets" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    result = cli("train", "--data", tmp_path / "pets", "--out", tmp_path / "run")
+    assert result.returncode == 2 and all(f"{number}.png" in result.stderr for number in range(1, 5))
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.fixture
 def script(monkeypatch, cli, tmp_path):
     """Runs a script's sanity check in this process. `cli` undoes what the script does to logging."""
