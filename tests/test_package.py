@@ -63,7 +63,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("vgg61", {}, "Did you mean 'vgg16'"),
+        ("vgg_16", {}, "Did you mean 'vgg16'"),
         ("lenet5", {"depth": 2}, "Unknown LeNet option 'depth'"),
         ("lenet5", {"num_classes": 0}, "whole number from 1"),
         ("lenet5", {"dtype": "int8"}, "floating"),

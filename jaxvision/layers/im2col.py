@@ -1,5 +1,6 @@
 """Convolution as one matrix product over copied windows."""
 
+import math
 import operator
 from functools import partial, reduce
 
@@ -8,9 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import fence
+from jaxvision.layers.backend import PRECISION, fence, platform
 from jaxvision.layers.matmul import a_b, a_bt, at_b
 from jaxvision.layers.windows import Windows, gather
+
+
+def lax_convolve(
+    x: Float[Array, "batch h w c"], kernel: Float[Array, "size size c k"], stride: int, padding: int
+) -> Float[Array, "batch h2 w2 k"]:
+    """`lax`'s own convolution, in the dtype of `x`."""
+    layout, pads = ("NHWC", "HWIO", "NHWC"), [(padding, padding)] * 2
+    return jax.lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), (stride, stride), pads, dimension_numbers=layout, precision=PRECISION
+    )
 
 
 def _rows(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "batch_window place_c"]:
@@ -27,6 +38,8 @@ def convolve(
     x: Float[Array, "batch h w c"], kernel: Float[Array, "size size c k"], windows: Windows
 ) -> Float[Array, "batch h2 w2 k"]:
     """Any convolution, with operands in the dtype of `x`."""
+    if platform() == "cpu" and x.dtype.itemsize > 2 and len(x) * math.prod(windows.grid) >= 512:
+        return lax_convolve(x, kernel, windows.step, windows.padding)  # only its gradients are slow, and it copies less
     y = a_b(_rows(x, windows), kernel.astype(x.dtype).reshape(-1, kernel.shape[-1]))
     return y.reshape(len(x), *windows.grid, -1)
 

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.layers import batch_last, im2col, winograd
-from jaxvision.layers.backend import PRECISION, platform
+from jaxvision.layers.backend import platform
 from jaxvision.layers.dense import add_bias, project
 from jaxvision.layers.windows import Windows
 
@@ -23,15 +23,7 @@ FEW_CHANNELS = 32  # fewer than this leave vector registers and cuDNN's kernels 
 
 def plain(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) -> Float[Array, "batch h2 w2 k"]:
     """`lax`'s own convolution: cuDNN on a GPU, and the oracle for every other form."""
-    y = lax.conv_general_dilated(
-        x,
-        kernel.astype(x.dtype),
-        (stride, stride),
-        [(padding, padding)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=PRECISION,
-    )
-    return add_bias(y, bias)
+    return add_bias(im2col.lax_convolve(x, kernel, stride, padding), bias)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
