@@ -10,6 +10,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import time
 import zlib
 from collections import deque
@@ -44,8 +45,8 @@ class Checkpoints:
 
     def __init__(self, run: Path) -> None:
         self.run, self.folder = run, run.resolve() / CHECKPOINTS  # Orbax refuses a relative path
-        if "\\" in self.folder.as_posix():  # Orbax would take it for a separator, and write to another folder
-            raise InputError(f"Checkpoints cannot go under {run.resolve()}. Choose an --out without a backslash.")
+        if re.search(r"\\|\*\*", self.folder.as_posix()):  # Orbax takes these for a separator and a pattern
+            raise InputError(f"Checkpoints cannot go under {run.resolve()}. Choose an --out without a backslash or **.")
         self.cost = 0.0  # seconds that the latest checkpoint took; infinite while the first is under way
         self._worker = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
@@ -158,20 +159,30 @@ def _checkpointer() -> Iterator[Any]:
         (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # unused, but Orbax warns if it is missing
     )
     handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,  # it finds its own files by a pattern, and loses them all in a folder such as "run [2]"
         use_compression=False,  # weights barely shrink
         multiprocessing_options=alone,
         type_handler_registry=registry,
     )
+    with _briefly(), ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        yield checkpointer
 
-    def brief(record: logging.LogRecord) -> bool:
-        return not record.exc_info  # Orbax's threads each log the traceback of an error that it also raises
 
-    logging.getLogger("absl").addFilter(brief)
+@contextmanager
+def _briefly() -> Iterator[None]:
+    """Hides the tracebacks with which Orbax's threads repeat an error that it also raises."""
+    absl, report = logging.getLogger("absl"), sys.unraisablehook
+
+    def untraced(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    absl.addFilter(untraced)
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
+        yield
+        sys.unraisablehook = report  # but not after a failure, whose abandoned writes may call back at any time
     finally:
-        logging.getLogger("absl").removeFilter(brief)
+        absl.removeFilter(untraced)
 
 
 def _named(tree: PyTree) -> dict[str, Any]:
