@@ -174,7 +174,7 @@ def _briefly() -> Iterator[None]:
     absl, report = logging.getLogger("absl"), sys.unraisablehook
 
     def untraced(record: logging.LogRecord) -> bool:
-        return not record.exc_info
+        return not record.exc_info and "Skipping merge of OCDBT" not in str(record.msg)  # said even with OCDBT off
 
     absl.addFilter(untraced)
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)

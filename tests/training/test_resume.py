@@ -54,6 +54,13 @@ def test_interruptions_change_nothing(fit, stop_at, outcome, tmp_path, settings)
     assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
 
 
+def test_a_folder_whose_name_looks_like_a_pattern_or_an_address(fit, stop_at, outcome, caplog):
+    out = "запуск [2] *? %41#"
+    stop_at(6, out=out)
+    assert outcome(fit(out, **SETTINGS, resume=True).folder) == outcome(fit("whole", **SETTINGS).folder)
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+
 def test_resume_needs_no_settings_and_repeats_no_event(fit, stop_at, linear, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -106,8 +113,8 @@ def flip(path, at):
 
 
 DAMAGE = {
-    "cut arrays": lambda folder: [path.write_bytes(path.read_bytes()[:40]) for path in folder.rglob("d/*")],
-    "flipped bits": lambda folder: [flip(path, path.stat().st_size // 2) for path in folder.rglob("d/*")],
+    "cut arrays": lambda folder: [path.write_bytes(path.read_bytes()[:40]) for path in folder.glob("state/*/0*")],
+    "flipped bits": lambda folder: [flip(path, path.stat().st_size // 2) for path in folder.glob("state/*/0*")],
     "no state": lambda folder: shutil.rmtree(folder / "state"),
     "no metadata": lambda folder: (folder / "state/_METADATA").write_text("{"),
     "empty journal": lambda folder: (folder / "journal.json").write_text(""),
