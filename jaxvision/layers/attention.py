@@ -33,7 +33,7 @@ class SelfAttention(nn.Module):
     ) -> Float[Array, "batch queries width"]:
         width = x.shape[-1]
         qkv = Dense(3 * width, init.xavier, init.zeros, self.fast, name="qkv")(x)
-        q, k, v = rearrange(qkv, "b t (three h d) -> three b t h d", three=3, h=self.num_heads)
+        q, k, v = (rearrange(part, "b t (h d) -> b t h d", h=self.num_heads) for part in jnp.split(qkv, 3, -1))
         q = q[:, :queries]
         observed = self.is_mutable_collection("attention")
         if self.fast and mask is None and not (train and self.dropout) and not observed and _cudnn_takes(q, k):
