@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxvision.data import colour, geometry
-from jaxvision.data.fusion import unfused
 from jaxvision.data.geometry import Boxes, Images, Pixels
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
 from jaxvision.errors import InputError
+from jaxvision.layers.backend import fence
 
 Draws = Iterator[Float[Array, " batch"]]  # each is uniform from 0 to 1
 Targets = Float[Array, "batch classes"]
@@ -87,20 +87,20 @@ def _corners(draws: Draws, largest: int | Array) -> Int[Array, "batch 2"]:
 
 
 def _move(augment: Augment, side: int, draws: Draws, images: Pixels) -> Pixels:
-    """The changes that only copy pixels, made while these are still bytes."""
+    """The changes that only copy pixels, made while these are still bytes, and fenced so that they vectorise."""
     if augment.crop != "random" and not (augment.shift or augment.vflip or augment.hflip):
         return images
     corners, offsets = _corners(draws, images.shape[1] - side), _corners(draws, 2 * augment.shift) - augment.shift
-    flips = ((1, augment.vflip, next(draws)), (2, augment.hflip, next(draws)))
-
-    def move() -> Pixels:
-        moved = geometry.crop(images, corners, side, side) if augment.crop == "random" else images
-        moved = geometry.shift(moved, offsets, augment.shift) if augment.shift else moved
-        for axis, chance, draw in flips:
-            moved = geometry.flip(moved, draw < chance, axis) if chance else moved
-        return moved
-
-    return unfused(move, flips[0][2][0] >= 0)
+    corners, offsets, vertical, horizontal = fence((corners, offsets, next(draws), next(draws)))
+    if augment.crop == "random":
+        images = geometry.crop(images, corners, side, side)
+    if augment.shift:
+        images = geometry.shift(images, offsets, augment.shift)
+    if augment.vflip:
+        images = geometry.flip(images, vertical < augment.vflip, 1)
+    if augment.hflip:
+        images = geometry.flip(images, horizontal < augment.hflip, 2)
+    return fence(images)
 
 
 def _jitter(augment: Augment, draws: Draws, images: Images) -> Images:

@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxvision.data.cache import Rows
-from jaxvision.data.fusion import unfused
 from jaxvision.errors import InputError
+from jaxvision.layers.backend import fence
 
 _HOST_BUDGET = 1 << 30  # bytes of resident data where the device is the CPU
 _PREFETCH_BYTES = 1 << 28
@@ -58,8 +58,9 @@ def take_batch(
     images: Array, labels: Int[Array, " n"], seed: int | Array, step: int | Array, batch_size: int
 ) -> tuple[Array, Int[Array, " batch"]]:
     """Batch number `step` of data that is on the device. Call it inside `jax.jit`, with the data as arguments."""
-    order = example_order(seed, jnp.asarray(step), len(labels), batch_size)
-    return unfused(lambda: (images.at[order].get(mode="promise_in_bounds"), labels[order]), order[0] >= 0)
+    # Fused with its neighbours, a copy works out its indices again for every value and is not vectorised.
+    order = fence(example_order(seed, jnp.asarray(step), len(labels), batch_size))
+    return fence((images.at[order].get(mode="promise_in_bounds"), labels[order]))
 
 
 def fits_on_device(nbytes: int) -> bool:
