@@ -25,7 +25,7 @@ import numpy as np
 
 from jaxvision.errors import InputError
 
-MOST_OBJECTS, DEEPEST = 5_000_000, 64
+MOST_OBJECTS, DEEPEST, DEEPEST_TUPLE = 5_000_000, 64, 30
 LARGEST_EXPANSION = 20  # of the file's size, by compression or by views that share storage
 
 DTYPES = {
@@ -128,14 +128,43 @@ def _reporting_damage() -> Iterator[None]:
         ) from error
 
 
+class _Nesting:
+    """Follows the unpickler's stack. Python hashes a tuple by unchecked recursion, so a deep one would crash it.
+
+    A tuple weighs twice its items, which bounds both its depth and the time that shared items take to hash.
+    """
+
+    def __init__(self) -> None:
+        self.stack: list[int] = []  # each object's weight, or 0 for a mark
+        self.memo: dict[int, int] = {}
+
+    def follow(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
+        stack, name, inputs = self.stack, opcode.name, opcode.stack_before
+        if name.endswith(("PUT", "MEMOIZE")):
+            self.memo[len(self.memo) if argument is None else argument] = stack[-1]
+        elif name.endswith(("GET", "MARK")):
+            stack.append(0 if name == "MARK" else self.memo[argument])
+        else:
+            taken, below = [], len(inputs)
+            if pickletools.markobject in inputs:
+                taken, below = list(iter(stack.pop, 0)), inputs.index(pickletools.markobject)
+            taken += [stack.pop() for _ in range(below)]
+            # Any other result may be the lowest input itself.
+            weight = 1 + 2 * sum(taken) if "TUPLE" in name else taken[-1] if taken else 1
+            if weight > 1 << DEEPEST_TUPLE:
+                raise InputError("Its tuples are nested too deeply. Save the model's state dict alone.")
+            stack += [weight] * len(opcode.stack_after)
+
+
 def _unpickle(data: io.BytesIO | mmap.mmap) -> tuple[Any, _Unpickler]:
     """The next pickle. A dry run comes first, since the unpickler allocates whatever a length or an index claims."""
-    start = data.tell()
+    start, nesting = data.tell(), _Nesting()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):  # type: ignore[arg-type]
         if count > MOST_OBJECTS:
             raise InputError(f"It holds over {MOST_OBJECTS:,} objects. Save the model's state dict alone.")
         if opcode.name.startswith("EXT") or (opcode.name.endswith("PUT") and int(argument or 0) > count + 1):
             raise pickle.UnpicklingError(f"stray {opcode.name}")
+        nesting.follow(opcode, argument)
     size = data.tell() - start
     data.seek(start)
     unpickler = _Unpickler(data.read(size))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from charset_normalizer import from_bytes
 
 from jaxvision.errors import InputError
 
+log = logging.getLogger(__name__)
 MAX_BYTES = 128 << 20
 MAX_COLUMNS = 256
 _SEPARATORS = "\t;,| "
 # Telling other code pages apart takes more text than a list of labels has, so they must be named.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NAME_IT = "Save it as CSV UTF-8, or name its encoding after the data set's path, as in 'photos,encoding=cp1251'."
 
 
 class Row(NamedTuple):
@@ -60,10 +63,9 @@ def _decode(path: Path, encoding: str | None) -> str:
     match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)  # valid Unicode is no accident
     # Western words never have three accented letters in a row, but another script misread as Western does.
     if match is None or "\0" in str(match) or (match.encoding == "cp1252" and re.search(b"[\x80-\xff]{3}", data)):
-        raise InputError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8, "
-            "or name its encoding after the data set's path, as in 'photos,encoding=cp1251'."
-        )
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_NAME_IT}")
+    if match.encoding == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(match))):
+        log.warning("%s is not UTF-8, so it is read as Windows-1252. Is %r misspelt? %s", path, word[0], _NAME_IT)
     return str(match)
 
 

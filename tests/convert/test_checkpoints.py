@@ -199,6 +199,9 @@ def flipped_bit():
         (lambda: archive("notes.txt", "hello"), "not a checkpoint"),
         (lambda: archive("a/data.pkl", bytes(30 << 20)), "times its size"),
         (lambda: archive("a/data.pkl", b"\x80\x02Nr\xff\xff\xff\x7f."), "damaged"),  # claims 2**31 objects
+        (lambda: archive("a/data.pkl", b"\x80\x02})" + b"\x85" * 10**6 + b"Ns."), "nested"),  # as a key
+        (lambda: archive("a/data.pkl", b"\x80\x02})" + b"q\x00h\x00\x86" * 60 + b"Ns."), "nested"),  # of 2**60 items
+        (lambda: archive("a/data.pkl", b"\x80\x02" + b"]" * 10**5 + b"a" * (10**5 - 1) + b"."), "no weights"),
         (lambda: {"conv.weight": torch.zeros(1).expand(999, 999, 999, 9)}, "times its size"),
         (lambda: {"epoch": 3}, "no weights"),
         (lambda: {"embedding.weight": torch.ones(4, 4)}, "not the weights of a LeNet"),

@@ -99,6 +99,17 @@ def test_another_code_page_must_be_named(home):
     assert listed(home, f"{home},encoding=cp1251")[-1][1] == "жук"
 
 
+def test_a_file_taken_for_windows_1252_gets_a_notice(home, caplog):
+    czech = CLEAN.replace("Käfer", "kočka")
+    for content in (czech.encode(), czech.encode("utf-16"), CLEAN.replace("ä", "a").encode("cp1252")):
+        read(home, content)
+    assert not caplog.text
+    read(home, czech.encode("cp1250"))
+    assert all(part in caplog.text for part in ("train.csv", "Windows-1252", "'koèka'", "encoding="))
+    caplog.clear()
+    assert listed(home, f"{home},encoding=cp1250")[-1][1] == "kočka" and not caplog.text
+
+
 def test_a_class_name_is_preferred_to_its_number(home):
     assert read(home, "image,class_id,class\n001,1,b\n002,0,a\n003,1,b\n")[0][1] == "b"
 
