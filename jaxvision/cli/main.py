@@ -1,10 +1,13 @@
 """The `jaxvision` command: picks a subcommand, sets up the process and words its failures."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from jaxvision.cli.process import restart_with_allocator, set_up_process
@@ -43,22 +46,33 @@ def main(argv: Sequence[str] | None = None) -> None:
     import tyro  # only now: the lines above may end the process
 
     command = import_module(f"jaxvision.cli.{name}")
-    try:
+    with short_messages(f"jaxvision {name}"):
         flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
         set_up_process()
         status = command.run(flags)
-        sys.stdout.flush()
+    sys.exit(status or 0)
+
+
+@contextmanager
+def short_messages(program: str) -> Iterator[None]:
+    """Ends the process with one message for a user's mistake, and with none for Ctrl-C or a closed pipe."""
+    # Collecting the objects that JAX and its kin leave behind would add half a second to the exit.
+    atexit.register(gc.freeze)
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         # The reader has what it wanted. Python flushes once more at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
+        sys.exit(141)
     except KeyboardInterrupt:
-        status = 130
+        sys.exit(130)
     except (InputError, OSError) as error:
-        print(f"jaxvision {name}: {printable(_explain(error), keep_lines=True)}", file=sys.stderr)
+        print(f"{program}: {printable(_explain(error), keep_lines=True)}", file=sys.stderr)
         logging.getLogger("jaxvision").debug("The traceback:", exc_info=True)
-        status = 2
-    sys.exit(status or 0)
+        sys.exit(2)
 
 
 def _explain(error: Exception) -> str:

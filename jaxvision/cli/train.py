@@ -4,15 +4,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, make_dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from jaxvision.cli.main import short_messages
 from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.cli.weights import parse_option
 from jaxvision.data.settings import Augment
-from jaxvision.errors import InputError
-from jaxvision.reports.text import printable
 from jaxvision.training.config import TrainConfig
 
 
@@ -63,12 +63,7 @@ def run(flags: Flags) -> None:
 def script(recipe: str) -> Iterator[TrainConfig]:
     """For a script: the recipe under its command line's flags, in a process that is set up as the command's is."""
     restart_with_allocator()
-    flags = tyro.cli(Flags, args=["--recipe", recipe, *sys.argv[1:]])
-    set_up_process()
-    try:
+    with short_messages(Path(sys.argv[0]).name):
+        flags = tyro.cli(Flags, args=["--recipe", recipe, *sys.argv[1:]])
+        set_up_process()
         yield to_config(flags)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (InputError, OSError) as error:
-        print(printable(str(error), keep_lines=True), file=sys.stderr)
-        sys.exit(2)
