@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxvision.convert.saved import carry_membership, eval_mode, make_config, write_model
+from jaxvision.convert.saved import carry_membership, make_config, write_model
 from jaxvision.data.decode import find_images, load_images
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, not_finite
 from jaxvision.files import PathLike, refuse_existing
 from jaxvision.layers import backend
+from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 
@@ -150,7 +151,7 @@ class Classifier:
     def _likeliest(self, logits: Float[np.ndarray, " classes"], count: int) -> list[Guess]:
         self._check_class_count(len(logits))
         if not np.isfinite(logits).all():
-            raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+            raise not_finite()
         weights = np.exp(logits - logits.max())
         probabilities = weights / weights.sum()
         names: Sequence[Any] = self.class_names or range(len(logits))
@@ -162,11 +163,12 @@ def forward_function(model: nn.Module, method: str, preprocess: Preprocess | Non
     """A pure `f(variables, images)` in evaluation mode and true float32. With `preprocess`, it takes uint8 images."""
     if getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
         model = model.clone(dtype=jnp.float32)
+    evaluating = mode(model, train=False, method=method)
 
     def forward(variables: Variables, images: Any) -> Array:
         images = preprocess(images) if preprocess else images.astype(backend.wide(images.dtype))
         with jax.default_matmul_precision("highest"):  # our layers ask for it themselves, a user's may not
-            return model.apply(variables, images, method=method, **eval_mode(model, method))  # type: ignore[return-value]
+            return model.apply(variables, images, method=method, **evaluating)  # type: ignore[return-value]
 
     return forward
 

@@ -4,9 +4,22 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+_MOST = 10
+
 
 class InputError(ValueError):
     """A mistake that the user can put right. The message names the file, the cause and the remedy."""
+
+
+def some(names: Iterable[object]) -> str:
+    """The first few names, for a message."""
+    shown = [str(name)[:200] for name in names]
+    return ", ".join(shown[:_MOST]) + (f" and {len(shown) - _MOST:,} more" if len(shown) > _MOST else "")
+
+
+def not_finite() -> InputError:
+    """The error for a model that gives NaN or infinity."""
+    return InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
@@ -21,5 +34,5 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise InputError(
             f"{purpose} needs {module}, which is not installed. "
-            f"In the jaxvision checkout, run: pip install '.[{extra}]'"
+            f"In the jaxvision checkout, run: pip install '.[{extra}]'. Without a checkout: pip install {module}"
         )

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxvision.classifier import Classifier
 from jaxvision.data.decode import Picture, load_images
-from jaxvision.errors import InputError, unknown
+from jaxvision.errors import InputError, not_finite, unknown
 from jaxvision.layers import backend
 from jaxvision.models import ViT
 from jaxvision.models.network import Images, Network
@@ -58,7 +58,7 @@ def explain(
     pixels = load_images([picture], preprocess)
     image, heat, index, probabilities = jax.device_get(backend.jit(program)(classifier.variables, pixels))
     if not np.isfinite(probabilities).all():
-        raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+        raise not_finite()
     method = "Attention rollout" if rollout else f"Grad-CAM at {stage}"
     return Explanation(
         image * preprocess.std + preprocess.mean, heat, names[index], float(probabilities[index]), method

@@ -1,18 +1,17 @@
 """Serving artefacts: a classifier as one `jax.export` file that needs only JAX to run."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxvision.classifier import Classifier
-from jaxvision.convert.saved import eval_mode, make_config
-from jaxvision.errors import InputError
+from jaxvision.classifier import Classifier, forward_function
+from jaxvision.convert.saved import dump_config, make_config
+from jaxvision.errors import InputError, not_finite
 from jaxvision.files import PathLike, atomic, refuse_existing
 from jaxvision.models.network import Network
 
@@ -47,17 +46,13 @@ def export(classifier: Classifier, path: PathLike, overwrite: bool = False) -> f
         raise InputError("These weights are over 2 GB, more than a jax.export file holds. Serve the saved model.")
     if isinstance(model, Network):  # fast lowerings are chosen for one batch size and one platform
         model = model.clone(fast=False, remat=False, dtype=None)
-
-    def serve(images: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return model.apply(classifier.variables, preprocess(images), **eval_mode(model))
-
+    serve = partial(forward_function(model, "__call__", preprocess), classifier.variables)
     shape = (preprocess.side, preprocess.side, preprocess.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
     config = make_config(classifier.model, preprocess, classifier.class_names)
     about = {"input": {"dtype": "uint8", "shape": ["batch", *shape]}, "output": "logits", "platforms": PLATFORMS}
     with atomic(sidecar) as sidecar_draft, atomic(artefact) as artefact_draft:
-        sidecar_draft.write_text(json.dumps(about | config, indent=2, default=int) + "\n")
+        sidecar_draft.write_text(dump_config(about | config))
         artefact_draft.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize())
         return _verify(artefact_draft, classifier, shape)
 
@@ -80,7 +75,7 @@ def _verify(file: Path, classifier: Classifier, shape: tuple[int, ...]) -> float
     images[0], images[1] = 0, 255
     expected = np.asarray(classifier(jax.jit(classifier.require_preprocess())(images)))
     if not np.isfinite(expected).all():
-        raise InputError("The model's output is not finite, so its weights are damaged. Nothing was written.")
+        raise not_finite()
     with _uncached():
         logits = np.asarray(jax.export.deserialize(bytearray(file.read_bytes())).call(images))
     error = float(np.abs(logits - expected).max() / (np.abs(expected).max() or 1))

@@ -36,6 +36,7 @@ def run(flags: Flags) -> None:
     import numpy as np
 
     from jaxvision.explain import explain
+    from jaxvision.reports.fonts import legible
     from jaxvision.reports.heat import save_heat_map
 
     out = flags.out or Path(f"{flags.image.stem}-explained.png")
@@ -45,8 +46,12 @@ def run(flags: Flags) -> None:
         raise InputError(f"{out} is the image itself. Choose another name for --out.")
     if not flags.overwrite:
         refuse_existing(out)
-    found = explain(flags.load(), flags.image, flags.label, flags.stage)
+    classifier = flags.load()
+    found = explain(classifier, flags.image, flags.label, flags.stage)
     if not np.any(found.heat):
         log.warning("No region speaks for this class, so the map is blank. Try an earlier --stage.")
-    save_heat_map(out, found.image, found.heat, (f"{caption(found.label, 34)}: {found.probability:.1%}", found.method))
+    names = classifier.class_names or [found.label]
+    with legible(names) as drawn:
+        title = f"{caption(drawn[names.index(found.label)], 34)}: {found.probability:.1%}"
+        save_heat_map(out, found.image, found.heat, (title, found.method))
     print(printable(f"{found.label}: {found.probability:.1%}. {found.method} is in {out}"))

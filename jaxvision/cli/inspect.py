@@ -33,7 +33,8 @@ def run(flags: Flags) -> int:
     from jaxvision.data.decode import load_images
     from jaxvision.data.preprocess import Preprocess
     from jaxvision.data.sources import open_dataset
-    from jaxvision.data.survey import sample, survey
+    from jaxvision.data.survey import survey
+    from jaxvision.reports.fonts import legible
     from jaxvision.reports.grid import save_grid
 
     if flags.out and not flags.overwrite:
@@ -41,12 +42,14 @@ def run(flags: Flags) -> int:
     dataset = open_dataset(flags.data)
     found, usable = survey(dataset)
     grid = None
-    if shown := sample(usable, 40):
+    if shown := usable.by_turns(40):
+        shown = shown.select(shown.labels.argsort(kind="stable"))
         grid = flags.out or cache_folder("samples") / f"{dataset.fingerprint}.png"
         side = min(160, max(found.sizes[0][:2]))
         pictures = [shown.pool.picture(row) for row in shown.rows]
         images = load_images(pictures, Preprocess(side, (0, 0, 0), (1, 1, 1), resize=side))
-        save_grid(grid, images, [dataset.class_names[label] for label in shown.labels], title=Path(dataset.name).name)
+        with legible(dataset.class_names) as names:
+            save_grid(grid, images, [names[label] for label in shown.labels], title=Path(dataset.name).name)
     if flags.json:
         about = {"classes": dataset.class_names, "held_out": dataset.held_out, "grid": grid and str(grid)}
         print(json.dumps(about | asdict(found)))

@@ -27,6 +27,9 @@ class Flags(WeightsFlags):
 def run(flags: Flags) -> None:
     if not flags.paths:
         raise InputError("Name at least one image file or folder after the weights.")
+    from jaxvision.training.devices import warn_of_idle_gpu
+
+    warn_of_idle_gpu()
     predictions = flags.load().predictions(flags.paths, flags.top_k)
     if flags.json:
         print(json.dumps(list(predictions), indent=1))

@@ -1,6 +1,6 @@
 """Copying weights, naming them in messages, and safetensors files."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 
 State = dict[str, np.ndarray]
 
@@ -42,12 +42,6 @@ def is_float(array: np.ndarray) -> bool:
 def refuse_integers(state: State) -> None:
     if integers := [key for key, value in state.items() if not is_float(value)]:
         raise InputError(f"These weights are not floats: {some(integers)}. Save the model without quantisation.")
-
-
-def some(names: Iterable[Any], most: int = 6) -> str:
-    """The first few names, for a message."""
-    names = [str(name)[:200] for name in names]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from jaxvision.convert.arrays import State, some
+from jaxvision.convert.arrays import State
 from jaxvision.convert.matching import USE_MODULE, Layer, Match, by_number, split_layers, stem
 from jaxvision.convert.tables import layer_table
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 from jaxvision.models import MODELS, VGG, AlexNet, LeNet
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State, some
+from jaxvision.convert.arrays import State
 from jaxvision.convert.checkpoints import rekey
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 from jaxvision.models import VGG, ResNet, ViT
 
 Renames = dict[str, str]  # the start of their key, then of ours; "{}" is a number

@@ -125,10 +125,6 @@ def torchvision_name(name: str) -> str | None:
     """What torchvision calls one of our models, if it has it."""
     if name.startswith(("vgg", "resnet")):
         return name
-    return (
-        "alexnet"
-        if name == "alexnet_tv"
-        else f"vit_{name[4]}_{name[5:]}"
-        if re.fullmatch(r"vit_[blh]\d+", name)
-        else None
-    )
+    if re.fullmatch(r"vit_[blh]\d+", name):
+        return f"vit_{name[4]}_{name[5:]}"
+    return "alexnet" if name == "alexnet_tv" else None

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State, some
-from jaxvision.errors import InputError
+from jaxvision.convert.arrays import State
+from jaxvision.errors import InputError, some
 
 USE_MODULE = "Pass the module that they belong to (--module file.py:Class, or from_torch), and it is worked out."
 

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State, on_device, refuse_integers, some
+from jaxvision.convert.arrays import State, on_device, refuse_integers
 from jaxvision.convert.attention import CONVENTIONS, looks_like_vit, match_own_vit, standardise
 from jaxvision.convert.chains import match_chain
 from jaxvision.convert.checkpoints import drop_bookkeeping
 from jaxvision.convert.layouts import BLOCK, Layout, from_layout
 from jaxvision.convert.matching import USE_MODULE, Match, shape_of
 from jaxvision.convert.tables import check_shapes, layer_table, to_variables, torch_shapes
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 from jaxvision.models import MODELS, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
+REGULARISERS = ("dropout", "attention_dropout", "drop_path")  # rates that change nothing in evaluation
 # By width and depth, as torchvision, timm and transformers all have them. ViT-H breaks the rule of 64 per head.
 STANDARD_HEADS = {(192, 12): 3, (384, 12): 6, (768, 12): 12, (1024, 24): 16, (1280, 32): 16}
 UNSHOWN = {LeNet: ("activation", "pool", "padding"), AlexNet: ("variant", "lrn"), ViT: ("num_heads", "eps", "pool")}

@@ -1,6 +1,5 @@
 """jaxvision's own format: a folder with `model.safetensors` and `config.json`."""
 
-import inspect
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,12 +13,13 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxvision.convert.arrays import on_device, open_safetensors, read_tensor, refuse_integers, write_safetensors
-from jaxvision.convert.documents import about, field
+from jaxvision.convert.documents import about, field, require_version
 from jaxvision.convert.tables import TABLES, check_shapes, flax_shapes
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.files import atomic
 from jaxvision.models import create_model, describe
+from jaxvision.models.modes import mode
 from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.stages import Variables
 
@@ -45,10 +45,7 @@ def dump_config(config: dict[str, Any]) -> str:
 
 def parse_config(config: dict[str, Any]) -> tuple[Any, Preprocess | None, list[str] | None]:
     """The model (None for a user's own module), the preprocessing and the class names."""
-    if (version := field(config, "format_version", int)) != FORMAT_VERSION:
-        raise InputError(
-            f"It has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade jaxvision."
-        )
+    require_version(config, FORMAT_VERSION)
     model = None
     if "module" not in config:
         options = field(config, "options", dict)
@@ -100,11 +97,6 @@ def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) 
         elif preprocess:
             # A user's module says nothing of its input, so only the preprocessing can.
             images = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, preprocess.channels), jnp.float32)
-            shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, **eval_mode(model)), images)
+            shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, **mode(model, train=False)), images)
             check_shapes(tensors, {key: leaf.shape for key, leaf in flatten_dict(dict(shapes), sep="/").items()})
     return unflatten_dict({key: on_device(tensors.pop(key)) for key in list(tensors)}, sep="/")
-
-
-def eval_mode(model: nn.Module, method: str = "__call__") -> dict[str, Any]:
-    """The keyword arguments that put a Linen module in evaluation mode."""
-    return {"train": False} if "train" in inspect.signature(getattr(model, method)).parameters else {}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxvision.convert.arrays import State, owned, some
-from jaxvision.errors import InputError
+from jaxvision.convert.arrays import State, owned
+from jaxvision.errors import InputError, some
 from jaxvision.models import VGG, AlexNet, LeNet, Network, ResNet, ViT
 from jaxvision.models.stages import Variables, variable_shapes
 

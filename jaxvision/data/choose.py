@@ -9,7 +9,6 @@ from PIL import Image
 from jaxvision.data.augment import canvas
 from jaxvision.data.cache import Rows
 from jaxvision.data.dataset import Dataset, Split
-from jaxvision.data.decode import BadImage, in_threads, with_image
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
 
@@ -83,7 +82,4 @@ def _for_side(preprocess: Preprocess, side: int, augment: Augment) -> Preprocess
 
 
 def _largest_side(split: Split) -> int:
-    """Among the headers of a sample that depends on the images' content alone."""
-    rows = split.rows[split.digests.argsort()[:_SAMPLE]].tolist()
-    sides = in_threads(lambda row: with_image(split.pool.picture(row), lambda x: max(x.size), decode=False), rows)
-    return max((side for side in sides if not isinstance(side, BadImage)), default=1)
+    return max(split.peek(_SAMPLE, lambda header: max(header.size), decode=False), default=1)

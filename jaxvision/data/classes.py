@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxvision.data.pools import Listing
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 
 log = logging.getLogger(__name__)
 MAX_CLASSES = 1_000_000
@@ -31,7 +31,7 @@ def number_classes(name: str, listing: Listing, wanted: Sequence[str] | int | No
 
     if not absent:
         if twice := [own[number] for number in used if counts[own[number]] > 1]:
-            raise InputError(f"Several classes are called {_some(twice)}. Label {name} by class number instead.")
+            raise InputError(f"Several classes are called {_quoted(twice)}. Label {name} by class number instead.")
         table = [index.get(label, -1) for label in own]
     elif isinstance(wanted, int) and numbered and len(own) == wanted:
         return own, labels
@@ -40,12 +40,12 @@ def number_classes(name: str, listing: Listing, wanted: Sequence[str] | int | No
         table = [int(label) if _is_numeral(label) else -1 for label in own]
     elif isinstance(wanted, int):
         raise InputError(
-            f"{name} has the labels {_some(absent)}, but the model's {wanted} classes have no names. "
+            f"{name} has the labels {_quoted(absent)}, but the model's {wanted} classes have no names. "
             "Give their names, in the model's order, with --class-names."
         )
     else:
         raise InputError(
-            f"{name} has the labels {_some(absent)}, which are not among the classes {_some(names)}. "
+            f"{name} has the labels {_quoted(absent)}, which are not among the classes {_quoted(names)}. "
             "Correct the labels, or give other names with --class-names."
         )
     return names, {split: np.array(table, np.int32)[numbers] for split, numbers in labels.items()}
@@ -69,12 +69,12 @@ def _from_text(name: str, listing: Listing, strict: bool) -> Numbered:
     found = set().union(*texts.values())
     if strict and "train" in texts and (untrained := found - set(texts["train"])):
         raise InputError(
-            f"{name} has no training image for the labels {_some(sorted(untrained))}, which its other splits use. "
-            f"The training labels are {_some(sorted(found - untrained))}. Correct the spelling or add images."
+            f"{name} has no training image for the labels {_quoted(sorted(untrained))}, which its other splits use. "
+            f"The training labels are {_quoted(sorted(found - untrained))}. Correct the spelling or add images."
         )
     spellings = Counter(map(str.casefold, found))
     if alike := sorted(label for label in found if spellings[label.casefold()] > 1 and len(label) > 1):
-        log.warning("These labels of %s differ only in case, and count as separate classes: %s", name, _some(alike))
+        log.warning("These labels of %s differ only in case, and count as separate classes: %s", name, _quoted(alike))
     numerals = tuple(map(str, range(len(found))))
     names = numerals if found == set(numerals) else tuple(sorted(found))
     index = {label: number for number, label in enumerate(names)}
@@ -90,6 +90,5 @@ def _is_numeral(text: str) -> bool:
     return re.fullmatch("0|[1-9][0-9]{0,8}", text) is not None
 
 
-def _some(labels: Iterable[str]) -> str:
-    shown = [f"{label!r:.40}" for label in labels]
-    return ", ".join(shown[:10]) + (f" and {len(shown) - 10:,} more" if len(shown) > 10 else "")
+def _quoted(labels: Iterable[str]) -> str:
+    return some(f"{label!r:.40}" for label in labels)

@@ -1,14 +1,16 @@
 """A data set as training and evaluation see it, whatever it was read from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int
+from PIL import Image
 
 from jaxvision.data.cache import Keys, Rows, digest
+from jaxvision.data.decode import BadImage, Result, in_threads, with_image
 from jaxvision.data.pools import Listing, Pool, RowNumbers
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
@@ -49,6 +51,16 @@ class Split:
     def select(self, which: np.ndarray | slice) -> "Split":
         """The examples that a mask, a slice or an array of indices picks."""
         return replace(self, rows=self.rows[which], labels=self.labels[which])
+
+    def by_turns(self, count: int) -> "Split":
+        """`count` examples in their own order: the first of each class, then the second of each, and so on."""
+        return self.select(np.sort(_ranks(self.labels).argsort(kind="stable")[:count]))
+
+    def peek(self, count: int, use: Callable[[Image.Image], Result], *, decode: bool = True) -> list[Result]:
+        """`use` of each sound image among `count`, which depend on the images' content alone."""
+        rows = self.rows[self.digests.argsort()[:count]].tolist()
+        results = in_threads(lambda row: with_image(self.pool.picture(row), use, decode=decode), rows)
+        return [result for result in results if not isinstance(result, BadImage)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +114,13 @@ def hold_out(digests: Keys, labels: np.ndarray, fraction: float) -> Bool[np.ndar
     The images with the lowest digests are taken. So the choice depends on no seed, file name or order, copies of an
     image land on the same side, and adding images moves few others.
     """
-    unique, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
     _, classes, counts = np.unique(labels[first], return_inverse=True, return_counts=True)
     quota = np.minimum(np.maximum(np.round(counts * fraction), fraction > 0), counts - 1)
-    rank = np.empty(len(unique), np.int64)
-    rank[classes.argsort(kind="stable")] = np.arange(len(unique)) - np.repeat(counts.cumsum() - counts, counts)
-    return (rank < quota[classes])[inverse]
+    return (_ranks(classes) < quota[classes])[inverse]
+
+
+def _ranks(labels: np.ndarray) -> Int[np.ndarray, " n"]:
+    """How many earlier examples have the same label."""
+    order = labels.argsort(kind="stable")
+    return (np.arange(len(labels)) - np.searchsorted(labels[order], labels[order]))[order.argsort()]

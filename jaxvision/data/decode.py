@@ -69,11 +69,6 @@ def load_image(picture: Picture, preprocess: Preprocess) -> UInt8[np.ndarray, "s
     return with_image(picture, lambda image: _fit(image, preprocess))
 
 
-def open_image(picture: Picture) -> Image.Image:
-    """The whole image, upright, in mode L or RGB. Raises `BadImage`."""
-    return with_image(picture, Image.Image.copy)
-
-
 def with_image(picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
     """Calls `use` on the upright L or RGB image or, without `decode`, on just its header. Raises `BadImage`."""
     with ExitStack() as stack:

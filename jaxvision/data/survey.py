@@ -56,13 +56,6 @@ def survey(dataset: Dataset) -> tuple[Survey, Split]:
     return Survey(counts, [(*size, count) for size, count in sizes.most_common()], mean, std, broken, shared), usable[0]
 
 
-def sample(split: Split, count: int) -> Split:
-    """`count` examples: the first of each class, then the second of each, and so on, grouped by class."""
-    order = split.labels.argsort(kind="stable")
-    rank = np.arange(len(order)) - np.searchsorted(split.labels[order], split.labels[order])
-    return split.select(order[np.sort(rank.argsort(kind="stable")[:count])])
-
-
 def _measure(image: Image.Image) -> tuple[tuple[int, int], bytes, np.ndarray]:
     pixels = (image if image.mode == "RGB" else image.convert("RGB")).tobytes()
     return image.size, digest(pixels), np.array(image.histogram()).reshape(-1, 256)

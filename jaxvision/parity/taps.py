@@ -18,8 +18,8 @@ import torch
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
-from jaxvision.errors import InputError
 from jaxvision.models.stages import Variables
+from jaxvision.porting.tracing import logits_of
 
 OUTPUT = "(output)"
 TRAIN_SWITCHES = {"train": True, "training": True, "is_training": True, "use_running_average": False}  # in training
@@ -100,14 +100,3 @@ def flax_mode(model: nn.Module, train: bool) -> Iterator[None]:
 
 def _unused(name: str, taken: Container[str]) -> str:
     return next(new for n in count(1) if (new := name if n == 1 else f"{name}#{n}") not in taken)
-
-
-def logits_of(result: Any, kind: type) -> Any:
-    """The logits, also of a model that returns a tuple or a record."""
-    if isinstance(result, Mapping):
-        result = result.get("logits", next(iter(result.values()), None))
-    if isinstance(result, tuple | list) and result:
-        result = result[0]
-    if not isinstance(result, kind):
-        raise InputError(f"A model must return an array to be compared, not {type(result).__name__}.")
-    return result

@@ -10,7 +10,7 @@ import torch
 
 from jaxvision.parity.pair import Pair
 from jaxvision.parity.report import Trajectory, relative_error
-from jaxvision.parity.taps import logits_of
+from jaxvision.porting.tracing import logits_of
 from jaxvision.training.state import TrainState
 from jaxvision.training.step import make_train_step
 

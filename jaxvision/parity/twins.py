@@ -11,6 +11,7 @@ import torch
 from flax.traverse_util import flatten_dict
 
 import torch_ref
+from jaxvision.convert.recognise import REGULARISERS
 from jaxvision.convert.tables import to_variables, torch_keys
 from jaxvision.errors import InputError
 from jaxvision.layers import backend
@@ -21,7 +22,6 @@ from jaxvision.parity.pair import Outputs, Pair, count
 from jaxvision.parity.report import magnitude, relative_error
 from jaxvision.training.losses import cross_entropy
 
-RATES = ("dropout", "attention_dropout", "drop_path")
 # Each family's largest options in a narrow member. Some layers keep 32 channels or more, where Winograd's
 # convolution takes over, and the image sizes leave odd maps and uneven adaptive windows.
 NARROW: dict[str, dict[str, Any]] = {
@@ -34,7 +34,7 @@ NARROW: dict[str, dict[str, Any]] = {
 
 def repeatable(model: Network) -> Network:
     """`model` without dropout, frozen stages or reduced precision."""
-    rates: dict[str, Any] = {rate: 0.0 for rate in RATES if hasattr(model, rate)}
+    rates: dict[str, Any] = {rate: 0.0 for rate in REGULARISERS if hasattr(model, rate)}
     return model.clone(dtype=None, frozen=(), **rates)
 
 

@@ -13,16 +13,16 @@ import torch
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert import timm_config, transformers_config
-from jaxvision.convert.arrays import State, is_float, some
+from jaxvision.convert.arrays import State, is_float
 from jaxvision.convert.attention import ORDERS, PACKINGS, SCALINGS
 from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
 from jaxvision.convert.description import Description
 from jaxvision.convert.matching import Match
 from jaxvision.convert.recognise import INTERFACE, Weights, describing, match, settle
 from jaxvision.convert.tables import check_shapes
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 from jaxvision.models import ViT
-from jaxvision.porting.tracing import Recorder, Trace, observed_options, pool_positions, refuse_foreign
+from jaxvision.porting.tracing import Recorder, Trace, logits_of, observed_options, pool_positions, refuse_foreign
 
 log = logging.getLogger(__name__)
 
@@ -193,10 +193,7 @@ def _likely_sizes(
 
 def _run(probe: torch.nn.Module, images: torch.Tensor, recorder: Recorder | None = None) -> np.ndarray:
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]), recorder or nullcontext():
-        output = probe(images.clone())
-    if isinstance(output, Mapping):
-        output = output.get("logits", next(iter(output.values())))
-    output = output[0] if isinstance(output, tuple | list) else output
+        output = logits_of(probe(images.clone()), torch.Tensor)
     if output.ndim < 2 or len(output) != len(images):
         raise ValueError(f"{len(images)} images gave an output of shape {list(output.shape)}")
     return output.flatten(1).double().numpy()

@@ -13,16 +13,16 @@ import flax.linen as nn
 from jaxvision.classifier import Classifier
 from jaxvision.convert import saved, timm_config, transformers_config
 from jaxvision.convert.adapt import adapt, adapt_preprocess
-from jaxvision.convert.arrays import State, some
+from jaxvision.convert.arrays import State
 from jaxvision.convert.attention import CONVENTIONS
 from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
 from jaxvision.convert.description import Description, imagenet_names
 from jaxvision.convert.documents import about, field, parse_json, read_json
 from jaxvision.convert.layouts import rename
 from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
-from jaxvision.convert.recognise import INTERFACE, Weights, describing, match, settle
+from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError, require_extra
+from jaxvision.errors import InputError, require_extra, some
 from jaxvision.files import PathLike
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-REGULARISERS = ("dropout", "attention_dropout", "drop_path")
 
 
 @dataclass(frozen=True)

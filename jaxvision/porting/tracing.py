@@ -104,3 +104,14 @@ def _attention(trace: Trace) -> dict[str, Any]:
         elif call.name == "gelu" and following.name == "dropout":
             options["dropout"] = following.get(1, "p", 0.5)
     return options
+
+
+def logits_of(result: Any, kind: type) -> Any:
+    """The logits, also of a model that returns a tuple or a record."""
+    if isinstance(result, Mapping):
+        result = result.get("logits", next(iter(result.values()), None))
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
+    if not isinstance(result, kind):
+        raise InputError(f"A model must return an array to be compared, not {type(result).__name__}.")
+    return result

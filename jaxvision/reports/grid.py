@@ -10,6 +10,7 @@ from jaxvision.files import PathLike
 from jaxvision.reports.figure import caption, figure
 
 _RED = "#c62828"
+_COLUMNS = 8
 
 
 def save_grid(
@@ -18,10 +19,9 @@ def save_grid(
     titles: Sequence[str],
     wrong: Sequence[bool] | np.ndarray | None = None,
     title: str | None = None,
-    columns: int = 8,
 ) -> None:
     """Draws each image under its title, which may have two lines. Those marked `wrong` get a thick red frame."""
-    columns = max(1, min(columns, len(images)))
+    columns = max(1, min(_COLUMNS, len(images)))
     rows = max(1, math.ceil(len(images) / columns))
     with figure(path, max(3, 1.4 * columns), 1.65 * rows + 0.3) as drawing:
         # One set of axes holds the whole sheet: laying out one for each image would take seconds.

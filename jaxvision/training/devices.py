@@ -103,7 +103,8 @@ def warn_of_idle_gpu() -> None:
     if jax.default_backend() == "cpu" and not chosen and any(folder.glob(pattern)):
         log.warning(
             "This machine has an NVIDIA card, but JAX is running on the CPU. "
-            "In the jaxvision checkout, run: pip install '.[cuda]'. If that is done, check the driver with nvidia-smi."
+            "In the jaxvision checkout, run: pip install '.[cuda]'. Without a checkout: pip install 'jax[cuda13]'. "
+            "If that is done, check the driver with nvidia-smi."
         )
 
 

@@ -17,7 +17,7 @@ from jaxvision.data.batches import evaluation_batches
 from jaxvision.data.cache import Rows
 from jaxvision.data.dataset import Dataset
 from jaxvision.data.sources import Data, open_dataset
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, not_finite
 from jaxvision.layers import backend
 from jaxvision.models.stages import Variables
 from jaxvision.reports.progress import Progress
@@ -121,5 +121,5 @@ def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
         results = sweep(variables, images, split.labels)
     scores = Scores(name, data.class_names, split.labels, *results)
     if not np.isfinite(scores.loss):
-        raise InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
+        raise not_finite()
     return scores

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxvision.convert.documents import about, field, read_json
+from jaxvision.convert.documents import about, read_json, require_version
 from jaxvision.convert.saved import CONFIG, MEMBERSHIP, WEIGHTS
 from jaxvision.errors import InputError
 from jaxvision.files import atomic
@@ -43,8 +43,7 @@ def read_record(path: Path) -> dict[str, Any] | None:
     with about(path.parent):
         record = read_json(path)
     with about(path):
-        if (version := field(record, "format_version", int)) != FORMAT_VERSION:
-            raise InputError(f"It has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade.")
+        require_version(record, FORMAT_VERSION)
     return record
 
 

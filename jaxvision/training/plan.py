@@ -10,6 +10,7 @@ import flax.linen as nn
 from jaxvision.classifier import Classifier
 from jaxvision.convert.documents import about, field
 from jaxvision.convert.saved import make_config, parse_config
+from jaxvision.convert.tables import TABLES
 from jaxvision.data.batches import steps_per_epoch
 from jaxvision.data.choose import adapt_preprocess, choose_preprocess
 from jaxvision.data.dataset import Dataset
@@ -17,7 +18,7 @@ from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
 from jaxvision.layers import backend
-from jaxvision.models import MODELS, create_model, describe
+from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.stages import Variables
 from jaxvision.training.config import DEFINING, Resolved, TrainConfig, flag
@@ -95,7 +96,7 @@ def new_plan(config: TrainConfig, module: nn.Module | None, source: Data | None)
     pretrained = load_weights(config, data, module) if config.weights else None
     if pretrained:
         model = pretrained.model
-    elif module is None or type(module) in map(type, MODELS.values()):
+    elif module is None or type(module) in TABLES:
         name, options = describe(module) if module else (config.model or "lenet5", {})
         options.pop("num_classes", None)
         colour = {"in_channels": 3} if name == "lenet5" and not images.grey else {}
@@ -152,7 +153,7 @@ def load_weights(config: TrainConfig, data: Dataset, module: nn.Module | None) -
     from jaxvision.porting import load
 
     source = str(config.weights)
-    if module is not None and type(module) not in map(type, MODELS.values()):
+    if module is not None and type(module) not in TABLES:
         return load(source, model=module)
     options = {"model": describe(module)[0] if module else config.model, **_options(config, len(data.class_names))}
     loaded = load(source, **options)

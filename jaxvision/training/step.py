@@ -1,6 +1,5 @@
 """The training step."""
 
-import inspect
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
+from jaxvision.models.modes import mode
 from jaxvision.training.losses import Labels, cross_entropy
 from jaxvision.training.state import TrainState
 
@@ -35,7 +35,7 @@ def make_train_step(
             and for turning uint8 images into floats.
     """
     optimizer = optax.with_extra_args_support(optimizer)
-    mode = {"train": True} if "train" in inspect.signature(model.__call__).parameters else {}
+    training = mode(model, train=True)
 
     def step(state: TrainState, images: Batch, labels: Labels) -> tuple[TrainState, Metrics]:
         transform_key, dropout_key = jax.random.split(jax.random.fold_in(state.key, state.step))
@@ -45,7 +45,7 @@ def make_train_step(
         def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
             variables = state.replace(params=params).variables
             rngs, mutable = {"dropout": dropout_key}, list(state.collections)
-            logits, collections = model.apply(variables, images, **mode, rngs=rngs, mutable=mutable)
+            logits, collections = model.apply(variables, images, **training, rngs=rngs, mutable=mutable)
             return loss(logits, labels), (logits, collections)
 
         (value, (logits, collections)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)

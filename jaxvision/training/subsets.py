@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from jaxvision.data.dataset import Dataset, Split, hold_out
-from jaxvision.data.decode import BadImage, in_threads, with_image
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError
 from jaxvision.training.config import TrainConfig
@@ -36,19 +35,11 @@ def limited(data: Dataset, limit: tuple[int, ...]) -> Dataset:
 
 def first(split: Split, count: int) -> Split:
     """The first `count` examples or, if those miss a class as in a sorted list, the first few of each class."""
-    _, sizes = np.unique(split.labels, return_counts=True)
-    if len(np.unique(split.labels[:count])) == len(sizes):
-        return split.select(slice(count))
-    turn = np.empty(len(split), np.int64)
-    turn[split.labels.argsort(kind="stable")] = np.arange(len(split)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return split.select(np.sort(turn.argsort(kind="stable")[:count]))
+    complete = np.isin(split.labels, split.labels[:count]).all()
+    return split.select(slice(count)) if complete else split.by_turns(count)
 
 
 def look_at(split: Split) -> Images:
     """Judges size and colour by a few images. A broken one is reported later, together with all the others."""
-    rows = split.rows[split.digests.argsort()[:8]].tolist()
-    seen = in_threads(
-        lambda row: with_image(split.pool.picture(row), lambda image: (max(image.size), image.mode)), rows
-    )
-    sound = [pair for pair in seen if not isinstance(pair, BadImage)] or [(224, "RGB")]
+    sound = split.peek(8, lambda image: (max(image.size), image.mode)) or [(224, "RGB")]
     return Images(len(split), max(side for side, _ in sound), all(mode == "L" for _, mode in sound))

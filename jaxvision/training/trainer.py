@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxvision.classifier import forward_function
-from jaxvision.convert.saved import eval_mode
 from jaxvision.data.augment import canvas, make_transform
 from jaxvision.data.batches import fits_on_device, stream_batches, take_batch
 from jaxvision.data.settings import Augment
 from jaxvision.errors import InputError
 from jaxvision.layers import backend
+from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables, stage_shapes
 from jaxvision.training.devices import Devices, check_memory, compile_aside
@@ -153,7 +153,7 @@ class Trainer:
         if variables is None:
             blank = jnp.zeros((1, preprocess.size, preprocess.size, preprocess.channels))
             key = jax.random.key(seed, impl="philox4x32")  # it compiles three times faster than the default
-            logits, variables = model.init_with_output(key, blank, **eval_mode(model))
+            logits, variables = model.init_with_output(key, blank, **mode(model, train=False))
             if jnp.shape(logits) != (1, classes):
                 raise InputError(
                     f"{type(model).__name__} gives an output of shape {list(jnp.shape(logits))} for one image, "

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from jaxvision.data.decode import BadImage, find_images, load_image, load_images, open_image
+from jaxvision.data.decode import BadImage, find_images, load_image, load_images, with_image
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 
@@ -20,6 +20,10 @@ def plain(side, **options):
 def encoded(image, kind="PNG", **options):
     image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
+
+
+def open_image(picture):
+    return with_image(picture, Image.Image.copy)
 
 
 def noise(width, height):

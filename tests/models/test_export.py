@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -52,6 +53,7 @@ def test_every_family_takes_any_batch(saved, tmp_path, random_variables, name):
     assert export(classifier, tmp_path / "model.jax") < 1e-5
     served = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
     assert served.platforms == ("cpu", "cuda")
+    assert not re.search("inlineable|optimization_barrier", served.mlir_module())  # no fence: it suits one back end
     assert jax.eval_shape(served.call, pixels(classifier, 7)).shape == (7, classifier.model.num_classes)
 
 

@@ -238,6 +238,7 @@ def test_a_read_only_folder(fit, tmp_path, monkeypatch):
         ({"devices": 99}, "JAX sees only"),
         ({"normalize": "weights"}, "No preprocessing came"),
         ({"out": "a\\b"}, "backslash"),
+        ({"out": "a**b"}, "cannot go under"),
         ({"model": "lenet"}, "Did you mean 'lenet5'"),
         ({"model": "lenet5", "freeze": "conv9"}, "Unknown stage to freeze 'conv9'"),
         ({"model": "lenet5", "options": {"num_classes": 7}}, "the data has 3"),
