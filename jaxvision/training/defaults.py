@@ -76,7 +76,7 @@ FINE_TUNING: dict[type, TrainConfig] = {
     LeNet: TrainConfig(learning_rate=1e-3),
     VGG: TrainConfig(learning_rate=5e-5),
     ResNet: TrainConfig(learning_rate=5e-4),
-    ViT: TrainConfig(learning_rate=3e-4, layer_decay=0.85),
+    ViT: TrainConfig(learning_rate=1e-4, layer_decay=0.9, head_rate=30),
 }
 HEAD_ONLY = TrainConfig(
     epochs=20, learning_rate=1e-3, head_rate=1

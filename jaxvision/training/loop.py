@@ -17,7 +17,7 @@ from jaxvision.training.journal import Journal, Logs, Row
 from jaxvision.training.schedules import plateau_rate
 from jaxvision.training.trainer import TRACE, Trainer
 
-STRETCH_SECONDS = 0.3  # between read-backs: long enough to cost nothing, short enough to answer Ctrl-C
+STRETCH_SECONDS = 2  # between read-backs: long enough to cost nothing, short enough to answer Ctrl-C
 CURVE_POINTS = 200
 CHECKPOINT_SHARE = 0.02  # of the time, at most, for checkpoints that nobody asked for
 

@@ -42,8 +42,9 @@ def steps_per_dispatch(model: Any, weights: int, platform: str) -> int:
     """The most steps that one call of the compiled program takes. A small model's step is shorter than a call."""
     if platform != "cpu":
         return TRACE if weights < 10_000_000 else 1
-    # On a CPU, the gradient of `lax`'s convolution is several times slower inside a loop. Our fast layers avoid it.
-    return TRACE if isinstance(model, Network) and model.fast and weights < 200_000 else 1
+    # On a CPU each call also faults in its scratch memory anew. But the gradient of `lax`'s convolution is several
+    # times slower inside a loop, and only our fast layers avoid it.
+    return TRACE if isinstance(model, Network) and model.fast else 1
 
 
 class Trainer:

@@ -33,12 +33,13 @@ def prepare(case: Case, mode: str) -> Side:
         variables, forward = jit(model.init)(key, images), jit(model.apply)
         variables = jax.tree.map(lambda x: x.astype(case.dtype), variables)  # cast once, as on the other side
         images = images.astype(case.dtype)
-        return Side(lambda: forward(variables, images), jax.block_until_ready, device_bytes)
+        return Side(lambda: forward(variables, images), jax.block_until_ready, device_bytes, fresh_memory=True)
 
     state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
     step = jv.make_train_step(model, optimizer)
-    steps = min(25, steps_per_dispatch(model, sum(x.size for x in jax.tree.leaves(state.params)), case.device))
-    if steps > 1:  # as the training loop runs small models
+    weights = sum(x.size for x in jax.tree.leaves(state.params))
+    steps = min(25 if weights < 1e6 else 3, steps_per_dispatch(model, weights, case.device))
+    if steps > 1:  # as the training loop does
         one = step
         step = jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)), donate_argnums=0)
         images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
@@ -50,7 +51,7 @@ def prepare(case: Case, mode: str) -> Side:
         state, metrics = step(state, images, labels)
         return metrics
 
-    return Side(run, jax.block_until_ready, device_bytes, steps)
+    return Side(run, jax.block_until_ready, device_bytes, steps, fresh_memory=True)
 
 
 def facts(case: Case) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Side:
     wait: Callable[[Any], Any]
     device_bytes: Callable[[], int]
     steps: int = 1  # in each call of `run`
+    fresh_memory: bool = False  # each call maps new pages, which a virtual machine may take away during a pause
 
 
 def serve(case: Case, mode: str) -> None:
@@ -56,8 +57,8 @@ def serve(case: Case, mode: str) -> None:
     pace = seconds_per_call(1)
     print(json.dumps({"first_step_seconds": first, **library.facts(case)}), file=replies)
     for line in sys.stdin:
-        if pace < float(line):
-            pace = seconds_per_call(3)  # refills the caches, which a long step outgrows anyway
+        if pace < float(line) or side.fresh_memory:  # refills the caches, which a long step outgrows anyway
+            pace = seconds_per_call(1)
         pace = seconds_per_call(max(1, round(float(line) / pace)))
         rate = case.batch * side.steps / pace
         peak = side.device_bytes() if case.device == "gpu" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
