@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.errors import InputError
@@ -77,5 +78,7 @@ def short_messages(program: str) -> Iterator[None]:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+        path = Path(str(error.filename))
+        where = path.parent.absolute() if path.name.startswith(".partial-") else error.filename  # a draft's name
+        return f"{where}: {error.strerror}. Check the path, its permissions and the free space."
     return str(error)

@@ -57,6 +57,8 @@ def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
     if folder.is_file():
         raise InputError(f"{folder} already exists as a file, and a run needs a folder. Choose another --out.")
     is_run = (folder / PLAN).is_file()
+    if not (resume and is_run):  # a finished run is only read
+        _require_writable(folder)
     held = [path for path in folder.glob("*") if path.name != LOCK and not path.name.startswith(".partial-")]
     if not held or (resume and is_run):
         return
@@ -71,12 +73,17 @@ def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
         raise InputError(f"{folder / theirs[0]} is not from a run, and would be deleted. Choose another --out.")
 
 
+def _require_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is read-only. Choose another --out, or make it writable.")
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other runs out. The system releases the lock however the process ends."""
+    _require_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise InputError(f"{folder} is read-only. Choose another --out, or make it writable.")
     lock = FileLock(folder / LOCK)
     try:
         lock.acquire(blocking=False)

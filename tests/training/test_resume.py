@@ -1,6 +1,7 @@
 """Stopping and carrying on, in this process. `test_processes.py` does the same to real ones."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -59,6 +60,12 @@ def test_a_folder_whose_name_looks_like_a_pattern_or_an_address(fit, stop_at, ou
     stop_at(6, out=out)
     assert outcome(fit(out, **SETTINGS, resume=True).folder) == outcome(fit("whole", **SETTINGS).folder)
     assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+
+def test_a_read_only_folder_is_named_before_any_work(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # permissions do not bind root
+    with pytest.raises(jv.InputError, match=f"{tmp_path.name} is read-only"):
+        fit("runs/new", images="./unread")
 
 
 def test_resume_needs_no_settings_and_repeats_no_event(fit, stop_at, linear, tmp_path):
