@@ -59,7 +59,7 @@ def _backward(windows: Windows, saved: tuple[Array, Array], g: Array) -> tuple[A
     matrix, gather_taps = jax.vjp(_spread, kernel)
     g = _columns(g, writes)
     dx = _images(a_b(fence(matrix.T), g), reads).swapaxes(0, 3)
-    return dx, *gather_taps(a_bt(g, columns)), g.sum(1).reshape(TILE**2, -1).sum(0)
+    return dx, gather_taps(a_bt(g, columns))[0], g.sum(1).reshape(TILE**2, -1).sum(0)
 
 
 convolve.defvjp(_forward, _backward)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial, reduce
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -94,7 +95,7 @@ def _fused_batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> t
     return _normalise(x, mean, var, scale, bias, eps), mean, var
 
 
-def _fused_forward(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+def _fused_forward(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Any, tuple[Array, ...]]:
     y, mean, var = _fused_batch_norm(x, scale, bias, eps)
     return (y, mean, var), (x, scale, mean, lax.rsqrt(var + eps))
 

@@ -1,5 +1,6 @@
 """AlexNet (Krizhevsky et al., 2012), and torchvision's narrower form of it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -37,7 +38,7 @@ class AlexNet(Network):
     def features(self, images: Images, train: bool = False) -> Features:
         act = partial(relu, fast=self.fast)
         paper = self.variant == "paper"
-        conv = partial(Conv, **self.layer_options())
+        conv: Callable[..., Conv] = partial(Conv, **self.layer_options())
         pool = partial(max_pool, size=3, stride=2, fast=self.fast)
         norm = local_response_norm if self.lrn else lambda x: x
 

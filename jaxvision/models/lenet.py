@@ -23,8 +23,8 @@ class LeNet(Network):
 
     @nn.compact
     def features(self, images: Images, train: bool = False) -> Features:
-        act = {"relu": partial(relu, fast=self.fast), "tanh": nn.tanh}[self.activation]
-        pool = partial({"avg": avg_pool, "max": partial(max_pool, stride=2)}[self.pool], size=2, fast=self.fast)
+        act = partial(relu, fast=self.fast) if self.activation == "relu" else nn.tanh
+        pool = partial(avg_pool if self.pool == "avg" else partial(max_pool, stride=2), size=2, fast=self.fast)
         conv = partial(Conv, fast=self.fast)
 
         x = self.accept(images, smallest=16 - 2 * self.padding, exact=True)

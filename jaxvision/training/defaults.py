@@ -76,7 +76,7 @@ FINE_TUNING: dict[type, TrainConfig] = {
     LeNet: TrainConfig(learning_rate=1e-3),
     VGG: TrainConfig(learning_rate=5e-5),
     ResNet: TrainConfig(learning_rate=5e-4),
-    ViT: TrainConfig(learning_rate=1e-4, layer_decay=0.9, head_rate=30),
+    ViT: TrainConfig(learning_rate=2e-4, layer_decay=0.9, warmup=0.25),
 }
 HEAD_ONLY = TrainConfig(
     epochs=20, learning_rate=1e-3, head_rate=1
@@ -124,4 +124,4 @@ def _augment(images: Images, size: int, pretrained: bool) -> Augment:
     side = min(images.side, size)
     if images.grey:
         return Augment(shift=side // 20)
-    return Augment(shift=side // (16 if pretrained else 8), hflip=0.5)
+    return Augment(shift=0 if pretrained else side // 8, hflip=0.5)

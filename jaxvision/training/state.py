@@ -35,7 +35,7 @@ class TrainState(struct.PyTreeNode):
         for name in set(frozen) - set(variables["params"]):
             raise unknown("frozen parameter", name, variables["params"])
 
-        def build(variables: Mapping[str, Any], key: PRNGKeyArray) -> Self:
+        def build(variables: Mapping[str, Any], key: PRNGKeyArray) -> Any:
             variables, key = jax.tree.map(jnp.copy, (variables, key))
             params = {name: value for name, value in variables["params"].items() if name not in frozen}
             return cls(

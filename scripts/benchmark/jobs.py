@@ -42,7 +42,7 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[di
             continue
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch) / "run"
-            ours = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
+            ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
             ours += ["--limit", sizes[0], sizes[2]]
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
             for style in ["tuned", "loader"] if name in WITH_LOADER else ["tuned"]:

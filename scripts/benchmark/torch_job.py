@@ -106,12 +106,12 @@ def main(plan: dict, style: str, sizes: list[int]) -> float:
         module.eval()
         return torch.cat([logits(feed, images).argmax(1) == labels for images, labels in feed()]).float().mean().item()
 
-    if DEVICE == "cuda" and style == "tuned" and len(chain) == 1:
-        step = graphed_step(step, *next(train()))
+    replays = DEVICE == "cuda" and style == "tuned" and len(chain) == 1
+    advance = graphed_step(step, *next(train())) if replays else step
     for _ in range(run.epochs):
         module.train()
         for batch in train():
-            step(*batch)
+            advance(*batch)
             for schedule in schedules:
                 schedule.step()
         print(f"validation accuracy {accuracy(batches['val']):.2%}", file=sys.stderr)

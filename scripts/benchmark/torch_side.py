@@ -60,7 +60,8 @@ def graphed(run: Callable[[], Any]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return lambda _keep_alive=run: graph.replay()  # the graph reads tensors that only `run` refers to
+    graph.source = run  # type: ignore[attr-defined]  # keeps alive the tensors that the graph reads
+    return graph.replay
 
 
 def facts(case: Case) -> dict[str, Any]:

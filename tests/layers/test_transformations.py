@@ -32,7 +32,7 @@ def member(name, **options):
 
 def assert_close(ours, theirs):
     ours, theirs = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (ours, theirs))
-    assert 0 < abs(theirs).max() and abs(ours - theirs).max() <= 1e-4 * abs(theirs).max()
+    assert abs(theirs).max() > 0 and abs(ours - theirs).max() <= 1e-4 * abs(theirs).max()
 
 
 @pytest.mark.parametrize("name", MEMBERS)
@@ -89,3 +89,22 @@ def test_rematerialisation_changes_no_gradient(name):
         )
 
     assert_close(gradient(model.clone(remat=True)), gradient(model))
+
+
+def test_flash_attention_is_differentiated_at_an_even_length_and_ignores_the_added_token(monkeypatch):
+    """cuDNN cannot be traced without a GPU, so XLA's form of the same function stands in for it."""
+    model, variables, images = member("vit_ti16")  # 5 tokens
+    real, lengths = jax.nn.dot_product_attention, []
+
+    def stand_in(q, k, v, implementation, **settings):
+        lengths.append(q.shape[1])
+        return real(q, k, v, **settings)
+
+    def run():
+        return jax.jit(jax.value_and_grad(lambda v: jnp.sin(model.apply(v, images)).sum()))(variables)
+
+    expected = run()
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr("jaxvision.layers.attention._cudnn_takes", lambda q, k: q.shape == k.shape)
+    assert_close(run(), expected)
+    assert lengths[-1] == 6
