@@ -19,6 +19,7 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,
     # cuBLAS is as fast on these shapes, and needs no search among generated kernels.
     "xla_gpu_enable_triton_gemm": False,
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 

@@ -47,8 +47,11 @@ def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[
     if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
         a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
         return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
-    pays_for_transpose = a.dtype.itemsize == 2 or (a.ndim == 2 and b.shape[-1] >= 512)
-    return a_b(_transposed(a), b) if pays_for_transpose else _dot(a, b, -2, -2)
+    if a.ndim > 2:  # many small products do not repay a transpose
+        return _dot(a, b, -2, -2)
+    if a.size <= b.size + a.shape[1] * b.shape[1]:  # transpose whichever side is less to copy
+        return a_b(_transposed(a), b)
+    return fence(a_b(_transposed(b), a)).T
 
 
 @jax.custom_vjp
