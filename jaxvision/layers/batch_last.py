@@ -9,6 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 from jaxvision.layers.backend import PRECISION, fence
@@ -28,8 +29,8 @@ def _spread(kernel: Float[Array, "size size c k"]) -> Float[Array, "tile_k span_
 
 
 def _columns(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "place_c window_batch"]:
-    x = x.swapaxes(0, 3)
-    x = fence(x.ravel()).reshape(x.shape)  # flat, or jax 0.12 keeps the old order in memory and gathers across it
+    # Without the constraint, jax 0.12 keeps the old order in memory and gathers across it at half the speed.
+    x = with_layout_constraint(x.swapaxes(0, 3), Layout((0, 1, 2, 3)))
     return cut(x, windows).reshape(windows.size**2 * len(x), -1)
 
 

@@ -34,9 +34,10 @@ RECIPES = {
     # Accuracy TBD, in TBD.
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
-        epochs=5,
+        epochs=8,
         batch_size=32,
-        learning_rate=5e-5,
+        learning_rate=1e-4,
+        best_by="loss",  # a few dozen validation images rank epochs poorly by accuracy
         head_rate=10,
         freeze="conv2_2",
     ),

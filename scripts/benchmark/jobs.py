@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,14 +13,14 @@ from typing import Any
 
 from scripts.benchmark.worker import TORCH_ALLOCATOR
 
-# Each job's data, its flags, and the images in its training, validation and test splits. Long recipes run on a subset.
+# Each job's data and flags. The recipes that take minutes run on a subset.
 JOBS = {
-    "lenet5": ("mnist", "--model lenet5", (54_912, 5_000, 10_000)),
-    "lenet-mnist": ("mnist", "--recipe lenet-mnist --epochs 4", (54_912, 5_000, 10_000)),
-    "alexnet-mnist": ("mnist", "--recipe alexnet-mnist", (1920, 256, 256)),
-    "vgg16-finetune": ("images", "--recipe vgg16-finetune --epochs 1 --val-as-test", (256, 64, 64)),
-    "vit-stl10": ("images", "--recipe vit-stl10 --epochs 4 --val-as-test", (4480, 500, 500)),
-    "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test", (768, 128, 128)),
+    "lenet5": ("mnist", "--model lenet5"),
+    "lenet-mnist": ("mnist", "--recipe lenet-mnist"),
+    "alexnet-mnist": ("mnist", "--recipe alexnet-mnist --limit 1920 256"),
+    "vgg16-finetune": ("images", "--recipe vgg16-finetune --epochs 1 --val-as-test --limit 288 64"),
+    "vit-stl10": ("images", "--recipe vit-stl10 --epochs 3 --val-as-test --limit 5000 500"),
+    "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test --limit 768 128"),
 }
 WITH_LOADER = ("lenet5", "vgg16-finetune")
 HEADER = [
@@ -37,14 +38,15 @@ HEADER = [
 def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[dict[str, Any]]:
     """Ours with empty caches, the PyTorch scripts, then ours again. Pretrained weights must be downloaded already."""
     for name in names:
-        kind, flags, sizes = JOBS[name]
+        kind, flags = JOBS[name]
         if data[kind] is None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
-            ours += ["--limit", sizes[0], sizes[2]]
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
+            counts = re.findall(r"([\d,]+) (?:train|val|test)\b(?:,|$)", sides["cold"]["notices"], re.MULTILINE)
+            sizes = [count.replace(",", "") for count in counts]  # of the splits, as the run announced them
             for style in ["tuned", "loader"] if name in WITH_LOADER else ["tuned"]:
                 theirs = ["scripts.benchmark.torch_job", run / "train.json", style, *sizes]
                 sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
@@ -55,12 +57,15 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[di
 
 def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
     command, start = [sys.executable, "-m", *map(str, arguments)], time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
-        _, status, usage = os.wait4(process.pid, 0)  # the few lines that it prints fit in the pipe
-        seconds = time.perf_counter() - start
-        if status:
-            raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
-        return {"seconds": seconds, "peak_bytes": usage.ru_maxrss << 10, "output": process.communicate()[0]}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as notices:
+        process = subprocess.Popen(command, env=os.environ | environment, stdout=output, stderr=notices)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        result = {"seconds": time.perf_counter() - start, "peak_bytes": usage.ru_maxrss << 10}
+        output.seek(0)
+        notices.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{notices.read()}")
+        return {**result, "output": output.read(), "notices": notices.read()}
 
 
 def cells(row: dict[str, Any]) -> list[str]:

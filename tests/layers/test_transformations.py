@@ -108,3 +108,15 @@ def test_flash_attention_is_differentiated_at_an_even_length_and_ignores_the_add
     monkeypatch.setattr("jaxvision.layers.attention._cudnn_takes", lambda q, k: q.shape == k.shape)
     assert_close(run(), expected)
     assert lengths[-1] == 6
+
+
+def test_whole_batches_map_and_gradients_have_gradients():
+    model, variables, images = member("lenet5")
+
+    def run(model):
+        def steepness(images):
+            return jnp.square(jax.grad(lambda x: jnp.sin(model.apply(variables, x)).sum())(images)).sum()
+
+        return jax.jit(jax.vmap(jax.grad(steepness)))(np.stack([images, -images]))
+
+    assert_close(run(model), run(model.clone(fast=False)))
