@@ -182,7 +182,10 @@ _shared_program = lru_cache(maxsize=32)(_program)
 
 
 def inference_batch_size(count: int, side: int) -> int:
-    """A power of two, so that few shapes are ever compiled, which pads `count` images by at most an eighth."""
+    """A power of two, so that few shapes are ever compiled, which pads `count` images by little.
+
+    That is at most an eighth, or less than the pixels of one 224-pixel image.
+    """
     most = max((16 if backend.platform() == "cpu" else 64) * 224**2 // side**2, 1)
     sizes = [1 << power for power in range(most.bit_length())]
-    return max(size for size in sizes if -max(count, 1) % size <= count // 8)
+    return max(size for size in sizes if -max(count, 1) % size <= max(count // 8, (224**2 - 1) // side**2))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,33 +31,40 @@ Shape = tuple[int, ...]
 
 
 class Sweep:
-    """Runs `function(variables, images, labels)` over whole splits, in batches of one shape, so it compiles once."""
+    """Runs `function(variables, images, labels)` over whole splits, each in batches of one shape.
+
+    That shape follows from the split's own length, so a run and a later `evaluate` round alike.
+    """
 
     def __init__(
         self,
         function: Callable[..., PyTree],
         devices: Devices,
         variables: Variables,
-        shape: Shape,
+        counts: Iterable[int],
+        row: Shape,
         dtype: Any,
         side: int,
     ) -> None:
-        """`shape` and `dtype` are those of the largest split's images, and `side` is that of the model's input."""
-        self.devices = devices
-        self.batch_size = size = devices.count * inference_batch_size(-(-shape[0] // devices.count), side)
-        batch = devices.like((size, *shape[1:]), dtype, devices.split), devices.like((size,), np.int32, devices.split)
-        self.program = compile_aside(backend.jit(function, out_shardings=devices.replicated).lower(variables, *batch))
+        """`counts` are the splits' lengths, `row` and `dtype` describe an image, and `side` is the model's input's."""
+        self.devices, self.programs = devices, {}
+        self.sizes = {n: devices.count * inference_batch_size(-(-n // devices.count), side) for n in counts}
+        jitted = backend.jit(function, out_shardings=devices.replicated)
+        for size in set(self.sizes.values()):
+            batch = devices.like((size, *row), dtype, devices.split), devices.like((size,), np.int32, devices.split)
+            self.programs[size] = compile_aside(jitted.lower(variables, *batch))
 
     def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
         """The function's per-example results, on the host."""
         results: list[PyTree] = []
-        program, start = self.program.result(), time.monotonic()
+        size = self.sizes[len(labels)]
+        program, start = self.programs[size].result(), time.monotonic()
         with Progress(len(labels), "image", quiet=not leads()) as progress:
-            for batch in evaluation_batches(images, labels, self.batch_size):
+            for batch in evaluation_batches(images, labels, size):
                 results.append(program(variables, *self.devices.put(batch[:2], self.devices.split)))
                 if len(results) > 2:  # the host runs ahead of the device by no more than this
                     results[-3] = jax.device_get(results[-3])
-                    done, seconds = (len(results) - 2) * self.batch_size, time.monotonic() - start
+                    done, seconds = (len(results) - 2) * size, time.monotonic() - start
                     if seconds > 1:
                         progress.update(done, seconds * (len(labels) / done - 1), f"{done / seconds:,.0f} images/s")
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
@@ -117,7 +124,7 @@ def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
     step = judge(forward_function(classifier.model, "__call__", preprocess))
     with explain_memory("Close other programs, or use a device with more."):
         variables, images = devices.put(classifier.variables), split.images(preprocess)
-        sweep = Sweep(step, devices, variables, images.shape, np.uint8, preprocess.size)
+        sweep = Sweep(step, devices, variables, [len(images)], images.shape[1:], np.uint8, preprocess.size)
         results = sweep(variables, images, split.labels)
     scores = Scores(name, data.class_names, split.labels, *results)
     if not np.isfinite(scores.loss):

@@ -1,7 +1,7 @@
 """The compiled side of a run: its state, its data on the devices, and the programs that advance and score it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -99,7 +99,7 @@ class Trainer:
         )
         if others := [rows for name, rows in self.inputs.items() if name != "train"]:
             scoring = judge(After(plan.model, cut).apply if cut else forward)
-            self.sweep = self._sweep(scoring, max(map(len, others)), row if cut else others[0].shape[1:], dtype)
+            self.sweep = self._sweep(scoring, map(len, others), row if cut else others[0].shape[1:], dtype)
         for name in NEEDED_LATER + ("matplotlib.figure",) * config.plots:
             import_module(name)  # while XLA compiles, which leaves Python idle
 
@@ -197,12 +197,12 @@ class Trainer:
     def _cache_features(self, front: Callable[[Variables, Array], Array]) -> None:
         counts = list(map(len, self.inputs.values()))
         log.info("Computing the output of %s once, for %d images.", self.stages.cut, sum(counts))
-        sweep = self._sweep(lambda v, x, _: front(v, x), max(counts), self.inputs["train"].shape[1:], np.uint8)
+        sweep = self._sweep(lambda v, x, _: front(v, x), counts, self.inputs["train"].shape[1:], np.uint8)
         for name, split in self.plan.data.splits.items():
             self.inputs[name] = sweep(self.variables, self.inputs[name], split.labels)
 
-    def _sweep(self, function: Callable[..., PyTree], count: int, row: tuple[int, ...], dtype: Any) -> Sweep:
-        return Sweep(function, self.devices, self.variables, (count, *row), dtype, self.plan.preprocess.size)
+    def _sweep(self, function: Callable[..., PyTree], counts: Iterable[int], row: tuple[int, ...], dtype: Any) -> Sweep:
+        return Sweep(function, self.devices, self.variables, counts, row, dtype, self.plan.preprocess.size)
 
     def _next_batch(self) -> Any:
         place = partial(jax.make_array_from_process_local_data, self.devices.split)

@@ -30,7 +30,7 @@ def test_every_example_counts_once(classifier, blobs, monkeypatch, count):
     assert scores["examples"] == count and scores["accuracy"] == metrics.accuracy_score(labels, predictions)
     assert scores["loss"] == pytest.approx(metrics.log_loss(labels, probabilities, labels=range(7)), rel=1e-5)
     assert scores["top5_accuracy"] == metrics.top_k_accuracy_score(labels, logits, k=5, labels=range(7))
-    expected = metrics.precision_recall_fscore_support(labels, predictions, zero_division=0)
+    expected = metrics.precision_recall_fscore_support(labels, predictions, average=None, zero_division=0)
     ours = [[row[name] for row in scores["classes"]] for name in ("precision", "recall", "f1", "examples")]
     np.testing.assert_allclose(ours, expected)
     assert json.loads(json.dumps(scores)) == scores
