@@ -19,7 +19,7 @@ RECIPES = {
         augment={"shift": 2, "rotate": 10},
     ),
     # jaxvision train --recipe alexnet-mnist
-    # Accuracy TBD, in TBD.
+    # Its accuracy and run time are unmeasured.
     "alexnet-mnist": TrainConfig(
         model="alexnet",
         data="mnist",
@@ -31,7 +31,7 @@ RECIPES = {
         clip=1.0,
     ),
     # jaxvision train --recipe vgg16-finetune --data FOLDER
-    # Accuracy TBD, in TBD.
+    # Its accuracy and run time are unmeasured.
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
         epochs=8,
@@ -42,7 +42,7 @@ RECIPES = {
         freeze="conv2_2",
     ),
     # jaxvision train --recipe vit-stl10
-    # Accuracy TBD, in TBD.
+    # Its accuracy and run time are unmeasured.
     "vit-stl10": TrainConfig(
         model="vit_compact",
         data="stl10",
@@ -56,7 +56,7 @@ RECIPES = {
         augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
     ),
     # jaxvision train --recipe vit-stl10-finetune
-    # Accuracy TBD, in TBD.
+    # Its accuracy and run time are unmeasured.
     "vit-stl10-finetune": TrainConfig(
         weights="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         data="stl10",
