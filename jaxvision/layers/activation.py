@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import fence, wide
-from jaxvision.layers.lowering import FEW_CHANNELS
+from jaxvision.layers.backend import FEW_CHANNELS, fence, wide
 
 
 def relu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]:

@@ -13,6 +13,8 @@ Tree = TypeVar("Tree")
 # True float32. Left alone, recent NVIDIA cards round the operands to TF32. 16-bit products are unaffected.
 PRECISION = jax.lax.Precision.HIGHEST
 
+FEW_CHANNELS = 32  # fewer than this leave vector registers and cuDNN's kernels mostly idle
+
 COMPILER_OPTIONS: dict[str, Any] = {
     # Records convolutions and loops into CUDA graphs too, which halves the time of a ResNet on one image.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE,CONVOLUTION",

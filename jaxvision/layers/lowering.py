@@ -10,15 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.layers import batch_last, im2col, winograd
-from jaxvision.layers.backend import platform
+from jaxvision.layers.backend import FEW_CHANNELS, platform
 from jaxvision.layers.dense import add_bias, project
 from jaxvision.layers.windows import Windows
 
 Images = Float[Array, "batch h w c"]
 Kernel = Float[Array, "size size c k"]
 Bias = Float[Array, " k"] | None
-
-FEW_CHANNELS = 32  # fewer than this leave vector registers and cuDNN's kernels mostly idle
 
 
 def plain(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) -> Float[Array, "batch h2 w2 k"]:

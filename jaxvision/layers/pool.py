@@ -10,8 +10,7 @@ from einops import rearrange, repeat
 from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from jaxvision.layers.backend import PRECISION, fence
-from jaxvision.layers.lowering import FEW_CHANNELS
+from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence
 from jaxvision.layers.windows import Windows, take
 
 

@@ -69,6 +69,7 @@ class Plan:
             "config": self.config.to_json(),
             "classifier": make_config(self.model, self.preprocess, None),
             "data_fingerprint": self.data.fingerprint,
+            "splits": {name: len(split) for name, split in self.data.splits.items()},
         }
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -45,10 +44,8 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[di
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
-            counts = re.findall(r"([\d,]+) (?:train|val|test)\b(?:,|$)", sides["cold"]["notices"], re.MULTILINE)
-            sizes = [count.replace(",", "") for count in counts]  # of the splits, as the run announced them
             for style in ["tuned", "loader"] if name in WITH_LOADER else ["tuned"]:
-                theirs = ["scripts.benchmark.torch_job", run / "train.json", style, *sizes]
+                theirs = ["scripts.benchmark.torch_job", run / "train.json", style]
                 sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
             sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
             accuracy = json.loads((run / "result.json").read_text())["scores"]["accuracy"]
@@ -65,7 +62,7 @@ def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
         notices.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{notices.read()}")
-        return {**result, "output": output.read(), "notices": notices.read()}
+        return {**result, "output": output.read()}
 
 
 def cells(row: dict[str, Any]) -> list[str]:

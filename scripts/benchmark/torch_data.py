@@ -20,7 +20,7 @@ from torch import Tensor
 Split = tuple[np.ndarray, np.ndarray]  # pixels or file names, and labels
 
 
-def splits(root: Path, sizes: list[int]) -> dict[str, Split]:
+def splits(root: Path, sizes: dict[str, int]) -> dict[str, Split]:
     """MNIST's files or the CSV layout, as training, validation and test splits of these sizes."""
     if (root / "train.csv").exists():
         rows = {name: np.array(list(csv.reader((root / f"{name}.csv").open()))[1:]) for name in ("train", "val")}
@@ -35,7 +35,7 @@ def splits(root: Path, sizes: list[int]) -> dict[str, Split]:
             (read(f"{name}-images-idx3", 16).reshape(-1, 28, 28), read(f"{name}-labels-idx1", 8).astype(int))
             for name in ("train", "t10k")
         )
-    cut, val, tests = sizes
+    cut, val, tests = sizes["train"], sizes["val"], sizes["test"]
     parts = {"train": (train, slice(cut)), "val": (train, slice(cut, cut + val)), "test": (test, slice(tests))}
     return {name: (images[part], labels[part]) for name, ((images, labels), part) in parts.items()}
 

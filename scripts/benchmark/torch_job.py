@@ -1,6 +1,6 @@
 """PyTorch's side of the job benchmark: repeats a jaxvision run from its train.json, and prints the test accuracy.
 
-    python -m scripts.benchmark.torch_job RUN/train.json tuned|loader TRAIN_IMAGES VAL_IMAGES TEST_IMAGES
+    python -m scripts.benchmark.torch_job RUN/train.json tuned|loader
 
 "tuned" keeps the data in one tensor on the device and augments whole batches. "loader" is the usual `DataLoader` with
 torchvision's transforms. Both use channels-last, a fused optimiser and, on a GPU, bfloat16, where "tuned" also
@@ -71,14 +71,14 @@ def optimizers(run: SimpleNamespace, module: nn.Module) -> list[torch.optim.Opti
     return [adam, torch.optim.Muon(matrices, run.learning_rate, run.weight_decay, adjust_lr_fn="match_rms_adamw")]
 
 
-def main(plan: dict, style: str, sizes: list[int]) -> float:
+def main(plan: dict, style: str) -> float:
     run, saved = SimpleNamespace(**plan["config"]), plan["classifier"]
     torch.manual_seed(run.seed)
     torch.backends.cudnn.benchmark = True
     feed = {"tuned": torch_data.Resident, "loader": torch_data.Loaded}[style]
     batches: dict[str, torch_data.Feed] = {
         name: feed(split, run, saved["preprocess"], name == "train", DEVICE)
-        for name, split in torch_data.splits(Path(run.data), sizes).items()
+        for name, split in torch_data.splits(Path(run.data), plan["splits"]).items()
     }
     train, module = batches["train"], build(run, saved)
     steps, chain = run.epochs * len(train), optimizers(run, module)
@@ -130,5 +130,5 @@ def graphed_step(step: Callable[[Tensor, Tensor], None], *inputs: Tensor) -> Cal
 
 
 if __name__ == "__main__":
-    print(main(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2], list(map(int, sys.argv[3:]))), flush=True)
+    print(main(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]), flush=True)
     os._exit(0)  # skips the interpreter's slow teardown
