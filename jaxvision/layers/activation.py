@@ -24,7 +24,20 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return y, jnp.where(y > 0, tangents[0], 0)
 
 
-def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def gelu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]:
     """The exact GELU, by PyTorch's formula. JAX's default is the tanh form, and its exact one uses a slower erfc."""
+    return _lean_gelu(x) if fast else _gelu(x)
+
+
+def _gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     y = x.astype(wide(x.dtype))
     return (0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))).astype(x.dtype)
+
+
+def _gelu_backward(x: Array, g: Array) -> tuple[Array]:
+    x, g = fence((x, g))  # takes the error function anew, instead of holding on to the forward pass's
+    return jax.vjp(_gelu, x)[1](g)
+
+
+_lean_gelu = jax.custom_vjp(_gelu)
+_lean_gelu.defvjp(lambda x: (_gelu(x), x), _gelu_backward)

@@ -9,9 +9,10 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, platform, wide
+from jaxvision.layers.backend import PRECISION, fence, platform, wide
 from jaxvision.layers.dense import Dense
 from jaxvision.layers.dropout import dropout
+from jaxvision.layers.matmul import a_b, a_bt
 
 Heads = Float[Array, "batch tokens heads size"]
 
@@ -36,8 +37,11 @@ class SelfAttention(nn.Module):
         q, k, v = (rearrange(part, "b t (h d) -> b t h d", h=self.num_heads) for part in jnp.split(qkv, 3, -1))
         q = q[:, :queries]
         observed = self.is_mutable_collection("attention")
-        if self.fast and mask is None and not (train and self.dropout) and not observed and _cudnn_takes(q, k):
+        fused = self.fast and mask is None and not (train and self.dropout) and not observed
+        if fused and _cudnn_takes(q, k):
             y = _flash_attention(q, k, v)
+        elif fused and platform() == "cpu":
+            y = lean_attention(q, k, v)
         else:
             weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
             if not self.is_initializing():
@@ -52,6 +56,40 @@ def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) 
     scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
     where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
     return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
+
+
+@jax.custom_vjp
+def lean_attention(q: Heads, k: Heads, v: Heads) -> Heads:
+    """For a CPU. Softmax's division and its gradient's sums act on the output, which is smaller than the weights."""
+    return _lean_forward(q, k, v)[0]
+
+
+@jax.jit
+def _lean_forward(q: Heads, k: Heads, v: Heads) -> tuple[Heads, tuple[Array, ...]]:
+    q, k_t, v = fence((_by_head(q * q.shape[-1] ** -0.5), _by_head(k).mT, _by_head(v)))
+    scores = fence(a_b(q, k_t))
+    weights = fence(jnp.exp(scores - fence(scores.max(-1))[..., None]).astype(q.dtype))
+    share = fence(1 / weights.sum(-1, dtype=scores.dtype))[..., None]
+    y = _by_head(a_b(weights, v) * share).astype(q.dtype)
+    return y, (q, k_t, v, weights, share, y)
+
+
+@jax.jit
+def _lean_backward(saved: tuple[Array, ...], g: Heads) -> tuple[Heads, ...]:
+    (q, k_t, v, weights, share, y), g = fence((saved, g))
+    g = (g.astype(share.dtype) * _by_head(share)).astype(q.dtype)
+    g, g_t, q_t, mean = fence((_by_head(g), _by_head(g).mT, q.mT, jnp.sum(g.astype(share.dtype) * y, -1).mT))
+    d_scores = (weights * (a_bt(g, v) - mean[..., None])).astype(q.dtype)
+    dq, dk_t, dv_t = fence((a_bt(d_scores, k_t), a_b(q_t, d_scores), a_b(g_t, weights)))
+    return tuple(_by_head(d).astype(q.dtype) for d in (dq * q.shape[-1] ** -0.5, dk_t.mT, dv_t.mT))
+
+
+def _by_head(x: Float[Array, "batch a b size"]) -> Float[Array, "batch b a size"]:
+    """Puts the heads before the tokens, or back."""
+    return x.swapaxes(1, 2)
+
+
+lean_attention.defvjp(_lean_forward, _lean_backward)
 
 
 @jax.custom_vjp

@@ -36,7 +36,7 @@ def _columns(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "
 
 def _images(x: Float[Array, "place_c window_batch"], windows: Windows) -> Float[Array, "c h w batch"]:
     places = windows.size**2
-    return paste(x.reshape(places, len(x) // places, windows.grid[0] * windows.grid[1], -1), windows)
+    return fence(paste(x.reshape(places, len(x) // places, windows.grid[0] * windows.grid[1], -1), windows))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -60,7 +60,7 @@ def _backward(windows: Windows, saved: tuple[Array, Array], g: Array) -> tuple[A
     matrix, gather_taps = jax.vjp(_spread, kernel)
     g = _columns(g, writes)
     dx = _images(a_b(fence(matrix.T), g), reads).swapaxes(0, 3)
-    return dx, gather_taps(a_bt(g, columns))[0], g.sum(1).reshape(TILE**2, -1).sum(0)
+    return dx, gather_taps(fence(a_bt(columns, g)).T)[0], g.sum(1).reshape(TILE**2, -1).sum(0)
 
 
 convolve.defvjp(_forward, _backward)

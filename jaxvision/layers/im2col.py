@@ -30,7 +30,7 @@ def _rows(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "bat
     row, column, line = np.ogrid[: windows.grid[0], : windows.grid[1], : windows.size]
     starts = ((row * windows.step + line) * x.shape[2] + column * windows.step) * x.shape[3]
     run = windows.size * x.shape[3]
-    return gather(x.reshape(len(x), -1), [starts], run=run).reshape(-1, windows.size * run)
+    return fence(gather(x.reshape(len(x), -1), [starts], run=run)).reshape(-1, windows.size * run)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

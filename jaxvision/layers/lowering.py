@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.layers import batch_last, im2col, winograd
-from jaxvision.layers.backend import FEW_CHANNELS, platform
+from jaxvision.layers.backend import FEW_CHANNELS, fence, platform
 from jaxvision.layers.dense import add_bias, project
 from jaxvision.layers.windows import Windows
 
@@ -74,7 +74,7 @@ def _space_to_depth(x: Images, kernel: Kernel, windows: Windows) -> tuple[Array,
     step, padding = windows.step, windows.padding
     size = -(-windows.size // step)
     ends = [(n + size - 1) * step - length - padding for n, length in zip(windows.grid, windows.image, strict=True)]
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *[(padding, end, 0) for end in ends], (0, 0, 0)])
+    x = lax.pad(fence(x), jnp.zeros((), x.dtype), [(0, 0, 0), *[(padding, end, 0) for end in ends], (0, 0, 0)])
     kernel = jnp.pad(kernel, [(0, size * step - windows.size)] * 2 + [(0, 0)] * 2)
     return (
         rearrange(x, "b (h i) (w j) c -> b h w (i j c)", i=step, j=step),

@@ -47,7 +47,8 @@ def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[
     if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
         a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
         return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
-    if a.ndim > 2:  # many small products do not repay a transpose
+    if a.ndim > 2 or (a.dtype.itemsize > 2 and a.shape[1] * b.shape[1] <= 10_000 and len(a) > 4096):
+        # Neither many small products nor one thin one repays a transpose.
         return _dot(a, b, -2, -2)
     if a.size <= b.size + a.shape[1] * b.shape[1]:  # transpose whichever side is less to copy
         return a_b(_transposed(a), b)
@@ -65,7 +66,8 @@ def _forward(x: CustomVJPPrimal, kernel: CustomVJPPrimal) -> tuple[Array, tuple[
 
 def _backward(saved: tuple[Array, Array | None], g: Array) -> tuple[Array | None, Array]:
     x, kernel = saved
-    g, dx = g.astype(x.dtype), None
+    x, g = fence((x, g.astype(x.dtype)))  # or XLA transposes `x` in the forward pass, and keeps both
+    dx = None
     if kernel is not None:
         # Unless this product provably precedes the optimiser's update, XLA copies the kernel on every step.
         dx, g = fence((a_bt(g, kernel.astype(x.dtype)), g))

@@ -14,6 +14,7 @@ from jaxvision.errors import InputError
 from jaxvision.layers.backend import fence, platform, wide
 
 Maps = Float[Array, "batch h w c"]
+Tokens = Float[Array, "*batch c"]
 Channels = Float[Array, " c"]
 PIXELS = (0, 1, 2)
 
@@ -22,15 +23,40 @@ class LayerNorm(nn.Module):
     """`torch.nn.LayerNorm` over the last axis."""
 
     eps: float
+    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], wide(x.dtype))
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], wide(x.dtype))
-        y = x.astype(wide(x.dtype))
-        y = y - y.mean(-1, keepdims=True)
-        y = y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
-        return (y * jnp.broadcast_to(scale, y.shape) + jnp.broadcast_to(bias, y.shape)).astype(x.dtype)
+        layer_norm = _lean_layer_norm if self.fast and platform() == "cpu" else _layer_norm
+        return layer_norm(x, scale.astype(wide(x.dtype)), bias.astype(wide(x.dtype)), self.eps)
+
+
+def _layer_norm(x: Tokens, scale: Channels, bias: Channels, eps: float) -> Tokens:
+    return _layer_forward(x, scale, bias, eps)[0]
+
+
+def _layer_forward(x: Tokens, scale: Channels, bias: Channels, eps: float) -> tuple[Tokens, tuple[Array, ...]]:
+    y = x.astype(scale.dtype)
+    mean = y.mean(-1, keepdims=True)
+    inverse = lax.rsqrt(jnp.square(y - mean).mean(-1, keepdims=True) + eps)
+    y = (y - mean) * inverse * jnp.broadcast_to(scale, y.shape) + jnp.broadcast_to(bias, y.shape)
+    return y.astype(x.dtype), (x, scale, mean, inverse)
+
+
+def _layer_backward(eps: float, saved: tuple[Array, ...], g: Array) -> tuple[Tokens, Channels, Channels]:
+    """Keeps only the input, where automatic differentiation keeps three arrays of its size."""
+    (x, scale, mean, inverse), g = fence((saved, g))
+    g, normal, tokens = g.astype(scale.dtype), (x.astype(scale.dtype) - mean) * inverse, tuple(range(x.ndim - 1))
+    both = fence(g * normal)
+    shift, stretch = fence([(rows @ scale / len(scale))[..., None] for rows in (g, both)])
+    dx = (g * jnp.broadcast_to(scale, g.shape) - shift - normal * stretch) * inverse
+    return dx.astype(x.dtype), both.sum(tokens), g.sum(tokens)
+
+
+_lean_layer_norm = jax.custom_vjp(_layer_norm, nondiff_argnums=(3,))
+_lean_layer_norm.defvjp(_layer_forward, _layer_backward)
 
 
 class BatchNorm(nn.Module):

@@ -88,7 +88,8 @@ def take(x: Shaped[Array, "batch h w c"], table: Table) -> Shaped[Array, "batch 
 def cut(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "place batch window c"]:
     """Every window of `x`, with zeros past its edges."""
     table = windows.pixels().reshape(windows.size**2, -1)
-    return gather(fence(x).reshape(len(x), -1, x.shape[-1]), [table], batch_axes=(0, 1))
+    # Fused with the caller's reshape, the gather would loop over single values instead of whole pixels.
+    return fence(gather(fence(x).reshape(len(x), -1, x.shape[-1]), [table], batch_axes=(0, 1)))
 
 
 def paste(x: Float[Array, "place batch window c"], windows: Windows) -> Float[Array, "batch h w c"]:

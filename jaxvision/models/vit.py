@@ -66,10 +66,10 @@ class Block(nn.Module):
         drop = partial(dropout, rate=self.dropout, train=self.train)
         attention = SelfAttention(self.num_heads, self.attention_dropout, self.fast, name="attention")
 
-        y = attention(LayerNorm(self.eps, name="norm1")(x), mask, self.train, self.keep)
+        y = attention(LayerNorm(self.eps, self.fast, name="norm1")(x), mask, self.train, self.keep)
         x = x[:, : self.keep] + drop_path(drop(y), self.drop_path, self.train)
-        y = dense(self.mlp_width, name="fc1")(LayerNorm(self.eps, name="norm2")(x))
-        y = dense(x.shape[-1], name="fc2")(drop(gelu(y)))
+        y = dense(self.mlp_width, name="fc1")(LayerNorm(self.eps, self.fast, name="norm2")(x))
+        y = dense(x.shape[-1], name="fc2")(drop(gelu(y, self.fast)))
         return x + drop_path(drop(y), self.drop_path, self.train)
 
 
@@ -111,7 +111,7 @@ class ViT(Network):
             )
             x = self.stage(f"block{index}", block(x, mask))
         x = x[:, 0] if self.pool == "cls" else x.mean(1)
-        return self.stage("norm", LayerNorm(self.eps, name="norm")(x))
+        return self.stage("norm", LayerNorm(self.eps, self.fast, name="norm")(x))
 
     @nn.nowrap
     def make_head(self) -> Dense:

@@ -1,7 +1,9 @@
 """Data parallelism: every device holds the whole state and takes a share of each batch."""
 
+import ctypes
 import logging
 import os
+import platform
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -114,6 +116,12 @@ def compile_aside(lowered: jax.stages.Lowered, options: dict[str, Any] | None = 
     compiling = thread.submit(lowered.compile, options)
     thread.shutdown(wait=False)
     return compiling
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the hundreds of megabytes that compiling has freed, in pieces too small for a step to use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_memory(program: jax.stages.Compiled, devices: Devices) -> None:

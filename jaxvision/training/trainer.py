@@ -20,7 +20,7 @@ from jaxvision.layers import backend
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables, stage_shapes
-from jaxvision.training.devices import Devices, check_memory, compile_aside
+from jaxvision.training.devices import Devices, check_memory, compile_aside, return_freed_memory
 from jaxvision.training.evaluation import Sweep, judge
 from jaxvision.training.freezing import After, divide, up_to
 from jaxvision.training.losses import cross_entropy
@@ -115,6 +115,7 @@ class Trainer:
             self._batches = stream_batches(images, labels, seed=config.seed, batch_size=count, **span, **hosts)
         else:
             self.data = devices.put((np.asarray(images), labels))
+        return_freed_memory()
 
     def advance(self, step: int, count: int) -> list[list[float]]:
         """Takes `count` steps from `step`, and only then reads back the loss, accuracy and rate of each."""

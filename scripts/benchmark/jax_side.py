@@ -13,6 +13,7 @@ import jaxvision as jv
 from jaxvision.layers.backend import jit
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
+from jaxvision.training.devices import return_freed_memory
 from jaxvision.training.trainer import steps_per_dispatch
 from scripts.benchmark.worker import Case, Side
 
@@ -41,10 +42,10 @@ def prepare(case: Case, mode: str) -> Side:
     steps = min(25 if weights < 1e6 else 3, steps_per_dispatch(model, weights, case.device))
     if steps > 1:  # as the training loop does
         one = step
-        step = jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)), donate_argnums=0)
+        step = jax.jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)))
         images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
-    else:
-        step = jit(step, donate_argnums=0)
+    step = jit(step, donate_argnums=0).lower(state, images, labels).compile()
+    return_freed_memory()
 
     def run() -> Any:
         nonlocal state

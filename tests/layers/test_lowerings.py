@@ -9,9 +9,23 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from jaxvision.layers import BatchNorm, avg_pool, batch_last, gelu, im2col, lowering, max_pool, relu, winograd
+import jaxvision as jv
+from jaxvision.layers import (
+    BatchNorm,
+    LayerNorm,
+    SelfAttention,
+    avg_pool,
+    batch_last,
+    gelu,
+    im2col,
+    lowering,
+    max_pool,
+    relu,
+    winograd,
+)
 from jaxvision.layers.dense import project
 from jaxvision.layers.windows import Windows
+from jaxvision.models.stages import blank_images, variable_shapes
 
 few = settings(max_examples=8)  # each example compiles a program
 sides = st.integers(1, 15)
@@ -92,6 +106,7 @@ ROUTES = {
     "whole map": ((2, 5, 5, 4), 5, 8, 1, 0),
     "strided 1x1": ((2, 7, 8, 4), 1, 8, 2, 0),
     "batch last": ((9, 11, 12, 2), 5, 6, 1, 0),
+    "thin im2col": ((2, 48, 47, 3), 3, 40, 1, 1),
     "im2col": ((2, 9, 10, 3), 3, 40, 2, 1),
 }
 
@@ -109,7 +124,7 @@ def test_each_route_keeps_its_dtype_and_precision(route, dtype, bound):
 
 
 @few
-@given(st.sampled_from([3, 1, 8, 9, 64, 65]), st.sampled_from([5, 1, 256]), st.sampled_from([7, 1, 512]))
+@given(st.sampled_from([3, 1, 8, 9, 64, 65, 4097]), st.sampled_from([5, 1, 256]), st.sampled_from([7, 1, 512]))
 def test_dense(rows, inputs, outputs):
     args = normal(rows, inputs), normal(inputs, outputs), normal(outputs)
     assert max(errors(partial(project, fast=True), partial(project, fast=False), *args)) < 1e-12
@@ -137,6 +152,59 @@ def test_activations():
     x = np.concatenate([normal(4, 40) * 3, np.zeros((1, 40))])
     assert max(errors(relu, jax.nn.relu, x)) == 0
     assert max(errors(gelu, partial(jax.nn.gelu, approximate=False), x)) < 1e-12
+
+
+@few
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=2), st.sampled_from([5, 3, 40]))
+def test_layer_norm(tokens, width):
+    def layer_norm(fast, x, params):
+        return LayerNorm(1e-6, fast).apply({"params": params}, x)
+
+    args = normal(*tokens, width) + 5, {"scale": normal(width), "bias": normal(width) + 1}
+    assert max(errors(partial(layer_norm, True), partial(layer_norm, False), *args)) < 1e-12
+
+
+def attention(fast, heads, queries, x, params):
+    return SelfAttention(heads, fast=fast).apply({"params": params}, x, None, False, queries)
+
+
+def attention_inputs(batch, tokens, width, dtype=np.float64):
+    params = {
+        name: {"kernel": normal(width, outputs, dtype=dtype) * width**-0.5, "bias": normal(outputs, dtype=dtype)}
+        for name, outputs in (("qkv", 3 * width), ("out", width))
+    }
+    return normal(batch, tokens, width, dtype=dtype), params
+
+
+@few
+@given(st.integers(1, 3), st.sampled_from([5, 2, 65, 257]), st.integers(1, 3), sides, st.sampled_from([None, 1]))
+def test_attention(batch, tokens, heads, size, queries):
+    fast, plain = (partial(attention, fast, heads, queries) for fast in (True, False))
+    assert max(errors(fast, plain, *attention_inputs(batch, tokens, heads * size))) < 1e-12
+
+
+def test_attention_keeps_its_dtype_and_survives_scores_that_would_overflow():
+    x, params = attention_inputs(2, 17, 16, np.float32)
+    fast, plain = (partial(attention, fast, 2, None) for fast in (True, False))
+    assert max(errors(fast, plain, x.astype(jnp.bfloat16), params)) < 3e-2
+    assert max(errors(fast, plain, 10 * x, params)) < 1e-4
+
+
+@pytest.mark.parametrize(("width", "mlp_width"), [(32, 64), (64, 256)])
+def test_a_transformer_block_keeps_few_activations(width, mlp_width):
+    """By hand: the input of each norm and product, q, k and v, the attention weights, and GELU's input."""
+    batch, tokens, heads = 16, 17, 2
+
+    def scratch(depth):
+        options = {"image_size": 16, "width": width, "mlp_width": mlp_width, "num_heads": heads, "depth": depth}
+        model = jv.create_model("vit_compact", **options)
+        gradient = jax.jit(jax.grad(lambda variables, x: model.apply(variables, x).sum()))
+        with jax.enable_x64(False):
+            program = gradient.lower(variable_shapes(model), blank_images(model, batch)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    needed = 4 * batch * tokens * (8 * width + 2 * mlp_width + heads * tokens)
+    assert (scratch(4) - scratch(2)) / 2 < 1.15 * needed
 
 
 def batch_norm(fast, x, params):
