@@ -19,6 +19,7 @@ def main(
     work: tuple[Literal["train", "infer", "job"], ...] = ("train", "infer", "job"),
     dtypes: tuple[Literal["float32", "bfloat16"], ...] = ("float32", "bfloat16"),
     batch: int | None = None,
+    image_size: int | None = None,
     rounds: int = 3,
     seconds: float = 0.3,
     together: int | None = None,
@@ -34,6 +35,7 @@ def main(
         work: the training step, inference, whole jobs.
         dtypes: which of the standard rows to keep.
         batch: a batch size to use instead of the standard ones.
+        image_size: a side to use instead of each model's own.
         rounds: how many turns each side takes.
         seconds: the length of a turn.
         together: how many rows compile at once. By default, one for every three cores.
@@ -44,7 +46,8 @@ def main(
     """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
     machine = json.loads(subprocess.check_output([sys.executable, "-m", "scripts.benchmark.jax_side"]))
-    cases = [c for c in steps.cases(machine["device"], models, batch) if c.work in work and c.dtype in dtypes]
+    cases = [*steps.cases(machine["device"], models, batch, image_size)]
+    cases = [case for case in cases if case.work in work and case.dtype in dtypes]
     together = together or max(1, (os.cpu_count() or 1) // 3)
     out.parent.mkdir(parents=True, exist_ok=True)
 

@@ -21,7 +21,7 @@ from scripts.benchmark.worker import Case, Side
 def prepare(case: Case, mode: str) -> Side:
     """`mode` is "jax", or "jax-float32" to run in float32 whatever precision the other side uses."""
     assert jax.default_backend() == case.device, f"JAX runs on the {jax.default_backend()}"
-    model = jv.create_model(case.model, num_classes=10, dtype="float32" if mode == "jax-float32" else case.dtype)
+    model = jv.create_model(case.model, **case.options, dtype="float32" if mode == "jax-float32" else case.dtype)
     random = np.random.default_rng(0)
     images = jnp.asarray(random.standard_normal(blank_images(model, case.batch).shape, np.float32))
     labels = jnp.asarray(random.integers(10, size=case.batch, dtype=np.int32))
@@ -56,7 +56,7 @@ def prepare(case: Case, mode: str) -> Side:
 
 
 def facts(case: Case) -> dict[str, Any]:
-    flops = forward_flops(jv.create_model(case.model, num_classes=10)) * (3 if case.work == "train" else 1)
+    flops = forward_flops(jv.create_model(case.model, **case.options)) * (3 if case.work == "train" else 1)
     return {"version": f"jax {jax.__version__}", "flops_per_image": flops}
 
 

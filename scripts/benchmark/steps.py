@@ -20,14 +20,14 @@ TRAINING_BATCH = {
 }
 
 
-def cases(device: str, models: tuple[str, ...], batch: int | None) -> Iterator[Case]:
-    """Every row. `batch` replaces the standard sizes."""
+def cases(device: str, models: tuple[str, ...], batch: int | None, image_size: int | None) -> Iterator[Case]:
+    """Every row. `batch` and `image_size` replace the standard sizes."""
     dtypes = ("float32", "bfloat16") if device == "cpu" else ("bfloat16",)
     for model in models:
         for dtype in dtypes:
-            yield Case("train", model, batch or TRAINING_BATCH[device].get(model, 32), dtype, device)
+            yield Case("train", model, batch or TRAINING_BATCH[device].get(model, 32), dtype, device, image_size)
         for size in [batch] if batch else [1, 32]:
-            yield Case("infer", model, size, dtypes[0], device)
+            yield Case("infer", model, size, dtypes[0], device, image_size)
 
 
 def modes(case: Case) -> list[str]:
@@ -102,7 +102,10 @@ def cells(row: Row) -> list[str]:
         return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
     return [
-        *(str(row[key]) for key in ("work", "model", "batch", "dtype")),
+        row["work"],
+        row["model"] + (f" at {row['image_size']} px" if row["image_size"] else ""),
+        str(row["batch"]),
+        row["dtype"],
         figure(ours["rate"]) + (" (float32)" if row["ours"] == "jax-float32" else ""),
         f"{figure(theirs['rate'])} ({row['theirs']})",
         "**{:.2f}** ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),

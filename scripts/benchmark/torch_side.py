@@ -18,7 +18,7 @@ def prepare(case: Case, mode: str) -> Side:
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 on both sides
 
     with torch.device(device):
-        module = torch_ref.create_model(case.model, num_classes=10).train(train)
+        module = torch_ref.create_model(case.model, **case.options).train(train)
         size = module.options["image_size"]
         images = torch.randn(case.batch, module.options["in_channels"], size, size)
         labels = torch.randint(10, (case.batch,))

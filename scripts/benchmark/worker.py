@@ -25,6 +25,12 @@ class Case:
     batch: int
     dtype: str
     device: str
+    image_size: int | None = None  # None: the model's own
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For either side's `create_model`."""
+        return {"num_classes": 10} | ({"image_size": self.image_size} if self.image_size else {})
 
 
 @dataclass(frozen=True)
