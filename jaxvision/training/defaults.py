@@ -76,7 +76,7 @@ FINE_TUNING: dict[type, TrainConfig] = {
     LeNet: TrainConfig(learning_rate=1e-3),
     VGG: TrainConfig(learning_rate=5e-5),
     ResNet: TrainConfig(learning_rate=5e-4),
-    ViT: TrainConfig(learning_rate=2e-4, layer_decay=0.9, warmup=0.25),
+    ViT: TrainConfig(learning_rate=1.5e-4, layer_decay=0.9, head_rate=20, warmup=0.15),
 }
 HEAD_ONLY = TrainConfig(
     epochs=20, learning_rate=1e-3, head_rate=1
@@ -99,7 +99,9 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pl
     batch_size = chosen.batch_size or 1
     if platform == "cpu" and size >= 128 and family is not AlexNet:
         # A CPU gains little speed from more, and the largest models' activations take 200 MB an image.
-        batch_size = 8 if family is VGG or getattr(model, "width", 0) >= 768 else 16
+        # A short fine-tuning of a ViT also ends better with more updates.
+        small = family is VGG or (family is ViT and config.weights) or getattr(model, "width", 0) >= 768
+        batch_size = 8 if small else 16
     while batch_size > 2 and batch_size * min(batch_size, 16) > images.count:
         batch_size //= 2  # so that an epoch of a small data set still has several updates
     suited["batch_size"] = batch_size

@@ -34,12 +34,13 @@ RECIPES = {
     # Its accuracy and run time are unmeasured.
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
-        epochs=8,
+        epochs=16,
         batch_size=32,
         learning_rate=1e-4,
         best_by="loss",  # a few dozen validation images rank epochs poorly by accuracy
         head_rate=10,
         freeze="conv2_2",
+        augment={"shift": 4, "brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
     ),
     # jaxvision train --recipe vit-stl10
     # Its accuracy and run time are unmeasured.

@@ -23,6 +23,7 @@ def main(
     rounds: int = 3,
     seconds: float = 0.3,
     together: int | None = None,
+    second_python: Path | None = None,
     only_jobs: tuple[str, ...] = tuple(jobs.JOBS),
     mnist: Path | None = None,
     images: Path | None = None,
@@ -39,6 +40,7 @@ def main(
         rounds: how many turns each side takes.
         seconds: the length of a turn.
         together: how many rows compile at once. By default, one for every three cores.
+        second_python: an interpreter with another version of JAX, under which our steps take their turns too.
         only_jobs: which whole jobs to time.
         mnist: a folder of MNIST's four gzipped IDX files. Without it, its jobs are left out.
         images: 5,000 or more small images as train.csv, val.csv, train_images/ and val_images/. Likewise.
@@ -65,7 +67,8 @@ def main(
             Path(f"{out}.md").write_text("\n".join(lines) + "\n")
 
     groups = (cases[start : start + together] for start in range(0, len(cases), together))
-    report(steps, (row for group in groups for row in steps.measure(group, rounds, seconds, machine["matrix_rate"])))
+    rate = machine["matrix_rate"]
+    report(steps, (row for group in groups for row in steps.measure(group, rounds, seconds, rate, second_python)))
     if "job" in work:
         report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}))
 

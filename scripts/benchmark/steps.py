@@ -8,12 +8,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from jaxvision.cli.process import ALLOCATOR
 from scripts.benchmark.worker import TORCH_ALLOCATOR, Case
 
 Row = dict[str, Any]
+SECOND = "second"  # our side again, under another interpreter
 TRAINING_BATCH = {
     "cpu": {"lenet5": 64, "alexnet": 32, "vgg16": 4, "vit_b16": 4, "resnet50": 8},
     "gpu": {"lenet5": 128, "alexnet": 256, "vgg16": 64, "vit_b16": 128, "resnet50": 128},
@@ -35,10 +37,18 @@ def modes(case: Case) -> list[str]:
     return [*ours, *(["eager"] if case.device == "cpu" else []), "channels-last", "compile"]
 
 
-def measure(group: list[Case], rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Iterator[Row]:
+def measure(
+    group: list[Case], rounds: int, seconds: float, matrix_rate: dict[str, float], second_python: Path | None
+) -> Iterator[Row]:
     """Prepares all sides of these rows at once, and times them only when all are idle."""
     with ExitStack() as stack:
-        workers = {case: {mode: stack.enter_context(_start(case, mode)) for mode in modes(case)} for case in group}
+        workers = {
+            case: {mode: stack.enter_context(_start(case, mode, sys.executable)) for mode in modes(case)}
+            for case in group
+        }
+        if second_python:
+            for case in group:
+                workers[case][SECOND] = stack.enter_context(_start(case, "jax", str(second_python)))
         sides = {case: {mode: _reply(worker) for mode, worker in workers[case].items()} for case in group}
         for case in group:
             for _ in range(rounds):
@@ -50,8 +60,8 @@ def measure(group: list[Case], rounds: int, seconds: float, matrix_rate: dict[st
             yield _row(case, sides[case], matrix_rate)
 
 
-def _start(case: Case, mode: str) -> subprocess.Popen[str]:
-    command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
+def _start(case: Case, mode: str, python: str) -> subprocess.Popen[str]:
+    command = [python, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
     environment = {**os.environ, "GLIBC_TUNABLES": ALLOCATOR if mode.startswith("jax") else TORCH_ALLOCATOR}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -66,16 +76,20 @@ def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:
 def _row(case: Case, sides: dict[str, Any], matrix_rate: dict[str, float]) -> Row:
     rate = {mode: statistics.median(side["rates"]) for mode, side in sides.items()}
     ours, theirs = (
-        max((m for m in sides if m.startswith("jax") == jax), key=rate.__getitem__) for jax in (True, False)
+        max((m for m in modes(case) if m.startswith("jax") == jax), key=rate.__getitem__) for jax in (True, False)
     )
-    ratios = [a / b for a, b in zip(sides[ours]["rates"], sides[theirs]["rates"], strict=True)]
+
+    def ratios(mode: str) -> list[float]:
+        return [a / b for a, b in zip(sides[mode]["rates"], sides[theirs]["rates"], strict=True)]
+
     limit = matrix_rate["float32" if ours == "jax-float32" else case.dtype] / sides[ours]["flops_per_image"]
     return {
         **asdict(case),
         "ours": ours,
         "theirs": theirs,
-        "ratio": statistics.median(ratios),
-        "spread": [min(ratios), max(ratios)],
+        "ratio": statistics.median(ratios(ours)),
+        "spread": [min(ratios(ours)), max(ratios(ours))],
+        "second_ratio": statistics.median(ratios(SECOND)) if SECOND in sides else None,
         "share_of_matrix_rate": rate[ours] / limit,
         "sides": {mode: {**side, "rate": rate[mode]} for mode, side in sides.items()},
     }
@@ -89,6 +103,7 @@ HEADER = [
     "Ours, images/s",
     "PyTorch, images/s",
     "Ratio (range)",
+    "Ratio, second JAX",
     "Share of matrix rate",
     "Peak MB, ours / PyTorch",
     "First step s, ours / PyTorch",
@@ -109,6 +124,7 @@ def cells(row: Row) -> list[str]:
         figure(ours["rate"]) + (" (float32)" if row["ours"] == "jax-float32" else ""),
         f"{figure(theirs['rate'])} ({row['theirs']})",
         "**{:.2f}** ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
+        f"{row['second_ratio']:.2f}" if row["second_ratio"] else "",
         f"{row['share_of_matrix_rate']:.0%}",
         f"{ours['peak_bytes'] / 1e6:,.0f} / {theirs['peak_bytes'] / 1e6:,.0f}",
         f"{ours['first_step_seconds']:.0f} / {theirs['first_step_seconds']:.0f}",
