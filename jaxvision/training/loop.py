@@ -15,6 +15,7 @@ from jaxvision.training.checkpoints import KEPT, Checkpoints
 from jaxvision.training.devices import gather, leads, together
 from jaxvision.training.journal import Journal, Logs, Row
 from jaxvision.training.schedules import plateau_rate
+from jaxvision.training.scores import Scores
 from jaxvision.training.trainer import TRACE, Trainer
 
 STRETCH_SECONDS = 2  # between read-backs: long enough to cost nothing, short enough to answer Ctrl-C
@@ -30,6 +31,7 @@ class Loop:
         self.plan, self.config, self.folder = trainer.plan, trainer.plan.config, checkpoints.run
         self.logs = Logs(self.folder, journal) if leads() else None
         self.saved_step, self.saved_at = journal.step, time.monotonic()
+        self.best_scores: Scores | None = None  # on validation, unless the best epoch came before a resume
 
     def run(self) -> None:
         plan, journal, count = self.plan, self.journal, 1
@@ -88,6 +90,7 @@ class Loop:
     def _end_epoch(self) -> None:
         config, journal, trainer = self.config, self.journal, self.trainer
         validation: Row = {}
+        scores = None
         self.progress.clear()
         if "val" in self.plan.data.splits:
             scores = trainer.score("val", trainer.variables)
@@ -96,8 +99,10 @@ class Loop:
                 raise FloatingPointError(f"the validation loss became {scores.loss}, which is not finite")
         row = journal.add_epoch(self.rate, config.batch_size, validation)
         self.progress.say(_line(row, math.ceil(self.plan.steps / self.plan.epoch_steps)))
-        if journal.best_epoch(config.best_by) == row["epoch"] and leads():
-            self.checkpoints.save_best(self.plan.classifier(trainer.variables, self.folder / MEMBERSHIP))
+        if journal.best_epoch(config.best_by) == row["epoch"]:
+            self.best_scores = scores
+            if leads():
+                self.checkpoints.save_best(self.plan.classifier(trainer.variables, self.folder / MEMBERSHIP))
         if config.schedule == "plateau":
             losses = [epoch["val_loss"] for epoch in journal.epochs]
             before, now = (

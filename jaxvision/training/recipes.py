@@ -51,10 +51,10 @@ RECIPES = {
         batch_size=128,
         optimizer="muon",
         learning_rate=3e-3,
-        weight_decay=0.1,
+        weight_decay=0.5,  # with the mixing below, since it would otherwise learn 5,000 images by heart
         schedule="cosine",
         warmup=0.05,
-        augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
+        augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "mixup": 0.4, "cutmix": 1.0},
     ),
     # jaxvision train --recipe vit-stl10-finetune
     # Its accuracy and run time are unmeasured.

@@ -147,7 +147,9 @@ def _finish(loop: Loop) -> TrainResult:
     plan, journal, folder = loop.plan, loop.journal, loop.folder
     variables, best = loop.best_variables(), journal.best_epoch(plan.config.best_by)
     name = next((name for name in ("test", "val") if name in plan.data.splits), None)
-    scores = loop.trainer.score(name, variables) if name else None
+    scores = loop.best_scores if name == "val" else None
+    if name and scores is None:
+        scores = loop.trainer.score(name, variables)
     outcome = {"best_epoch": best, "scores": scores and scores.to_json(), "history": journal.epochs}
     with together():
         if leads():

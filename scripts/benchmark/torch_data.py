@@ -40,6 +40,16 @@ def splits(root: Path, sizes: dict[str, int]) -> dict[str, Split]:
     return {name: (images[part], labels[part]) for name, ((images, labels), part) in parts.items()}
 
 
+def mixer(augment: dict, classes: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """torchvision's mixup or cutmix for each batch, if the run has them."""
+    if not (augment["mixup"] or augment["cutmix"]):
+        return lambda images, labels: (images, labels)
+    from torchvision.transforms import v2
+
+    kinds = ((v2.MixUp, augment["mixup"]), (v2.CutMix, augment["cutmix"]))
+    return v2.RandomChoice([kind(alpha=alpha, num_classes=classes) for kind, alpha in kinds if alpha])
+
+
 class Feed:
     """Calling it yields an epoch of batches. `finish` does what is left of their preparation, inside the step."""
 

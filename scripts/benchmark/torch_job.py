@@ -88,14 +88,17 @@ def main(plan: dict, style: str) -> float:
         for optimizer, peak in zip(chain, peaks, strict=True)
     ]
 
-    def logits(feed: torch_data.Feed, images: Tensor) -> Tensor:
-        images = feed.finish(images).contiguous(memory_format=torch.channels_last)
+    mix = torch_data.mixer(run.augment, saved["options"]["num_classes"])
+
+    def logits(images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
         with torch.autocast(DEVICE, torch.bfloat16, enabled=run.dtype == "bfloat16", cache_enabled=False):
             return module(images).float()
 
     def step(images: Tensor, labels: Tensor) -> None:
         module.zero_grad()
-        F.cross_entropy(logits(train, images), labels, label_smoothing=run.label_smoothing).backward()
+        images, labels = mix(train.finish(images), labels)
+        F.cross_entropy(logits(images), labels, label_smoothing=run.label_smoothing).backward()
         if run.clip:
             nn.utils.clip_grad_norm_(module.parameters(), run.clip, foreach=True)
         for optimizer in chain:
@@ -104,7 +107,8 @@ def main(plan: dict, style: str) -> float:
     @torch.no_grad()
     def accuracy(feed: torch_data.Feed) -> float:
         module.eval()
-        return torch.cat([logits(feed, images).argmax(1) == labels for images, labels in feed()]).float().mean().item()
+        hits = [logits(feed.finish(images)).argmax(1) == labels for images, labels in feed()]
+        return torch.cat(hits).float().mean().item()
 
     replays = DEVICE == "cuda" and style == "tuned" and len(chain) == 1
     advance = graphed_step(step, *next(train())) if replays else step

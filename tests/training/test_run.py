@@ -100,6 +100,7 @@ def test_val_as_test_validates_on_training_images(fit, blobs):
     result = fit(images=data, val_as_test=True)
     assert (result.scores["split"], result.scores["examples"]) == ("test", 21)
     assert len(np.load(result.folder / "membership.npy")) == 64
+    assert json.loads((result.folder / "train.json").read_text())["splits"] == {"train": 64, "val": 6, "test": 21}
     with pytest.raises(jv.InputError, match="--val-as-test is for data with a validation split and no test"):
         fit("other", val_as_test=True)
 
@@ -114,6 +115,14 @@ def test_early_stopping_keeps_the_best_weights(fit):
     result = fit(images=worsening(fit), epochs=9, early_stop=2, best_by="loss", schedule="constant")
     losses = column(result, "val_loss")
     assert (len(losses), result.best_epoch) == (3, 1) and result.scores["loss"] == losses[0] < losses[2]
+
+
+def test_without_a_test_split_the_best_epoch_is_not_scored_again(fit, linear, monkeypatch):
+    real, scored = trainer.Trainer.score, []
+    monkeypatch.setattr(trainer.Trainer, "score", lambda self, name, v: scored.append(name) or real(self, name, v))
+    result = fit(images=worsening(fit), best_by="loss")
+    assert scored == ["val"] * 3 and result.best_epoch == 1
+    assert jv.evaluate(jv.load(result.folder, model=linear()), worsening(fit)).to_json() == result.scores
 
 
 @pytest.mark.parametrize("reload_best", [False, True])
