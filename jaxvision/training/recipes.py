@@ -6,9 +6,10 @@ from jaxvision.convert.documents import about, field, read_json
 from jaxvision.errors import unknown
 from jaxvision.training.config import TrainConfig
 
+# Times are for the whole command on 2 CPU cores. docs/training.md has the method, and describes cifar10-5k.
 RECIPES = {
     # jaxvision train --recipe lenet-mnist
-    # Test accuracy 99.53% over three seeds, in 44 s on 2 CPU cores.
+    # Test accuracy 99.50% over three seeds, in 27 s.
     "lenet-mnist": TrainConfig(
         model="lenet5",
         data="mnist",
@@ -19,7 +20,7 @@ RECIPES = {
         augment={"shift": 2, "rotate": 10},
     ),
     # jaxvision train --recipe alexnet-mnist
-    # Its accuracy and run time are unmeasured.
+    # Test accuracy 99.52%, in 11 minutes.
     "alexnet-mnist": TrainConfig(
         model="alexnet",
         data="mnist",
@@ -31,7 +32,7 @@ RECIPES = {
         clip=1.0,
     ),
     # jaxvision train --recipe vgg16-finetune --data FOLDER
-    # Its accuracy and run time are unmeasured.
+    # Test accuracy 76.8% from 1,000 images of cifar10-5k at 96 pixels, in 5.4 minutes.
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
         epochs=16,
@@ -43,7 +44,7 @@ RECIPES = {
         augment={"shift": 4, "brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
     ),
     # jaxvision train --recipe vit-stl10
-    # Its accuracy and run time are unmeasured.
+    # Test accuracy 69.3% on cifar10-5k, in 13 minutes. On STL-10 it is unmeasured.
     "vit-stl10": TrainConfig(
         model="vit_compact",
         data="stl10",
@@ -57,7 +58,7 @@ RECIPES = {
         augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "mixup": 0.4, "cutmix": 1.0},
     ),
     # jaxvision train --recipe vit-stl10-finetune
-    # Its accuracy and run time are unmeasured.
+    # With --epochs 1, 89.6% on cifar10-5k, in 2.7 minutes. Three epochs and STL-10 are unmeasured.
     "vit-stl10-finetune": TrainConfig(
         weights="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         data="stl10",
