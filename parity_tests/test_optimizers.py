@@ -70,7 +70,7 @@ def theirs(config, stage_rates=None, cuts=()):
     groups = [
         {
             "params": [params[stage, name]],
-            "lr": config.learning_rate * (stage_rates or {}).get(stage, 1),
+            "lr": config.learning_rate * (stage_rates or {}).get(stage, 1) * {"bias": config.vector_rate}.get(name, 1),
             "weight_decay": config.weight_decay if name == "kernel" or config.decay_all else 0,
         }
         for stage, name in params
@@ -156,8 +156,9 @@ def test_options(changes):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_stage_rates_are_parameter_groups(optimizer):
-    assert_same_path(settings(optimizer=optimizer), stage_rates={"fc1": 0.25, "fc2": 0.5, "head": 1.0})
+@pytest.mark.parametrize("stage_rates", [None, {"fc1": 0.25, "fc2": 0.5, "head": 1.0}])
+def test_stage_and_vector_rates_are_parameter_groups(optimizer, stage_rates):
+    assert_same_path(settings(optimizer=optimizer, vector_rate=3), stage_rates=stage_rates)
 
 
 @pytest.mark.parametrize("changes", [{"optimizer": "sgd"}, {"optimizer": "adam"}, {"accumulate": 2}], ids=str)

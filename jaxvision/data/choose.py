@@ -23,6 +23,7 @@ def choose_preprocess(
     channels: int,
     augment: Augment = _NONE,
     resize: int | tuple[int, int] | None = None,
+    interpolation: str = "bilinear",
 ) -> Preprocess:
     """For a model that learns from scratch: sizes that suit the images, and the training split's own statistics.
 
@@ -32,7 +33,8 @@ def choose_preprocess(
     train = dataset.split("train")
     resize = resize or (size if augment.crop == "none" else size * 8 // 7)
     side = _largest_side(train)
-    preprocess = _for_side(Preprocess(size, (0,) * channels, (1,) * channels, resize), side, augment)
+    preprocess = Preprocess(size, (0,) * channels, (1,) * channels, resize, interpolation=interpolation)
+    preprocess = _for_side(preprocess, side, augment)
     if size - side in (2, 4) and preprocess.side == side:
         preprocess = replace(preprocess, pad=(size - side) // 2)
     mean, std = np.broadcast_to(channel_statistics(train.images(canvas(augment, preprocess))), (2, channels))

@@ -45,6 +45,8 @@ class TrainConfig:
     """Whose mean and deviation to use: those that came with the weights, or the training images'."""
     resize: tuple[int, ...] | None = None
     """Before cropping: the shorter side, or exactly the height and width."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
+    """The filter that resizes. By default the weights' own, or bilinear."""
     augment: Augment | Mapping[str, Any] | None = None
     """An `Augment`, or a mapping of changes to the default one."""
 
@@ -104,6 +106,8 @@ class TrainConfig:
     """Each stage's rate is this times that of the stage after it. 1: off."""
     head_rate: float | None = None
     """Multiplies the head's rate, since a new head has further to go than a pretrained body."""
+    vector_rate: float | None = None
+    """Multiplies the rate of the body's biases, norms, class token and positions, which are larger than kernels."""
 
     dtype: Literal["float32", "bfloat16"] | None = None
     """Of the computation; weights stay float32. bfloat16 on a GPU, float32 on a CPU."""
@@ -181,7 +185,7 @@ _BELOW_ONE = (0, 0.999999)
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("val_fraction", "momentum", "beta2", "warmup", "label_smoothing", "average"), _BELOW_ONE),
     **dict.fromkeys(("max_steps", "seed", "patience", "early_stop", "host", "checkpoint_seconds"), (0, 2**31 - 1)),
-    **dict.fromkeys(("learning_rate", "weight_decay", "clip", "class_weights", "head_rate"), (0, 1e30)),
+    **dict.fromkeys(("learning_rate", "weight_decay", "clip", "class_weights", "head_rate", "vector_rate"), (0, 1e30)),
     "rate_factor": (1e-6, 0.999999),
     "layer_decay": (0, 1),
 }

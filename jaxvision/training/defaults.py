@@ -57,6 +57,7 @@ GENERAL = TrainConfig(
     freeze="none",
     layer_decay=1,
     head_rate=1,
+    vector_rate=1,
     dtype="float32",
     remat=False,
     sanity_check=False,
@@ -76,11 +77,10 @@ FINE_TUNING: dict[type, TrainConfig] = {
     LeNet: TrainConfig(learning_rate=1e-3),
     VGG: TrainConfig(learning_rate=5e-5),
     ResNet: TrainConfig(learning_rate=5e-4),
-    ViT: TrainConfig(learning_rate=1.5e-4, layer_decay=0.9, head_rate=20, warmup=0.15),
+    # Adam moves every weight about equally far, and a trained ViT's vectors are 5 to 20 times the size of its kernels.
+    ViT: TrainConfig(learning_rate=8e-5, momentum=0.8, layer_decay=0.9, head_rate=40, vector_rate=15, warmup=0.15),
 }
-HEAD_ONLY = TrainConfig(
-    epochs=20, learning_rate=1e-3, head_rate=1
-)  # and no augmentation, so features are computed once
+HEAD_ONLY = TrainConfig(epochs=20, learning_rate=1e-3, momentum=0.9, head_rate=1)
 
 
 def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, platform: str) -> Resolved:
@@ -92,7 +92,7 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pl
         chosen = FROM_SCRATCH.get(family, TrainConfig()).over(chosen)
     suited: dict[str, Any] = {"dtype": "float32" if platform == "cpu" else "bfloat16"}
     if config.weights and config.freeze == "body":
-        chosen = HEAD_ONLY.over(chosen)
+        chosen = HEAD_ONLY.over(chosen)  # and no augmentation, so features are computed once
     else:
         suited["augment"] = _augment(images, size, bool(config.weights))
 
@@ -110,6 +110,7 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pl
         suited["epochs"] = min(30, max(3, round(LENET_IMAGES / images.count)))
     if config.optimizer == "sgd":
         suited |= {"learning_rate": 2e-3 if config.weights else 0.05, "weight_decay": 5e-4}
+        suited |= {"momentum": 0.9, "vector_rate": 1}
     elif config.optimizer == "adam":
         suited["weight_decay"] = 0  # AdamW's decay would swamp the gradient that Adam adds it to
     if config.schedule == "one-cycle":

@@ -25,8 +25,8 @@ def make_optimizer(
     def chain(learning_rate: Array, momentum: Array) -> optax.GradientTransformation:
         links = [clip_by_norm(config.clip)] if config.clip else []
         links += _direction(config, momentum)
-        if stage_rates:
-            links.append(optax.stateless(lambda tree, _: {k: optax.tree.scale(stage_rates[k], tree[k]) for k in tree}))
+        if stage_rates or config.vector_rate != 1:
+            links.append(_scale_by_part(stage_rates or {}, config.vector_rate))
         links.append(optax.scale_by_learning_rate(learning_rate))
         return optax.chain(*links, *([average(config.average)] if config.average else []))
 
@@ -77,6 +77,16 @@ def _direction(config: Resolved, momentum: Array) -> list[optax.GradientTransfor
             return [adam, *decay]
     muon = optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(lambda tree, _: orthogonalize(tree)))
     return [optax.partition({True: muon, False: adam}, _hidden_kernels), *decay]
+
+
+def _scale_by_part(stage_rates: Mapping[str, float], vector_rate: float) -> optax.GradientTransformation:
+    """PyTorch's parameter groups: a multiplier for each stage, and another for all but kernels and the head."""
+
+    def scale(path: tuple[Any, ...], step: Array, kernel: bool) -> Array:
+        stage = path[0].key
+        return step * (stage_rates.get(stage, 1) * (1 if kernel or stage == "head" else vector_rate))
+
+    return optax.stateless(lambda tree, _: jax.tree.map_with_path(scale, tree, decay_mask(tree)))
 
 
 def decay_mask(params: PyTree) -> PyTree:

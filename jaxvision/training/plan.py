@@ -178,7 +178,9 @@ def _for_sanity(config: Resolved, data: Dataset) -> Dataset:
 
 def _preprocess(config: Resolved, data: Dataset, size: int, channels: int, known: Preprocess | None) -> Preprocess:
     resize = config.resize[0] if len(config.resize) == 1 else config.resize or None
+    filtering: dict[str, Any] = {"interpolation": config.interpolation} if config.interpolation else {}
     if known and config.normalize == "weights":
+        known = replace(known, **filtering)
         return adapt_preprocess(replace(known, resize=resize, crop=None) if resize else known, data, config.augment)
-    chosen = choose_preprocess(data, size=size, channels=channels, augment=config.augment, resize=resize)
+    chosen = choose_preprocess(data, size=size, channels=channels, augment=config.augment, resize=resize, **filtering)
     return replace(chosen, mean=(0,) * channels, std=(1,) * channels) if config.normalize == "none" else chosen

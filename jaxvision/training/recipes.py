@@ -6,7 +6,7 @@ from jaxvision.convert.documents import about, field, read_json
 from jaxvision.errors import unknown
 from jaxvision.training.config import TrainConfig
 
-# Times are for the whole command on 2 CPU cores. docs/training.md has the method, and describes cifar10-5k.
+# Times are for the whole command on 2 CPU cores, Zen 5 unless noted. docs/training.md has the method and the data.
 RECIPES = {
     # jaxvision train --recipe lenet-mnist
     # Test accuracy 99.50% over three seeds, in 27 s.
@@ -35,6 +35,7 @@ RECIPES = {
     # Test accuracy 76.8% from 1,000 images of cifar10-5k at 96 pixels, in 5.4 minutes.
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
+        interpolation="bicubic",  # keeps small images sharper than the weights' own bilinear filter does
         epochs=16,
         batch_size=32,
         learning_rate=1e-4,
@@ -58,7 +59,7 @@ RECIPES = {
         augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "mixup": 0.4, "cutmix": 1.0},
     ),
     # jaxvision train --recipe vit-stl10-finetune
-    # With --epochs 1, 89.6% on cifar10-5k, in 2.7 minutes. Three epochs and STL-10 are unmeasured.
+    # With --epochs 1, 90.65% on cifar10-5k, in 6 minutes (Zen 3). Three epochs and STL-10 are unmeasured.
     "vit-stl10-finetune": TrainConfig(
         weights="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         data="stl10",

@@ -139,11 +139,12 @@ class Loaded(Feed):
 
         augment, preprocess = self.augment, self.preprocess
         colours = (augment.brightness, augment.contrast, augment.saturation)
+        resize = T.Resize(preprocess.size, T.InterpolationMode(preprocess.interpolation))
         steps = [
             self.train and T.RandomAffine(augment.rotate, (augment.shift / self.side,) * 2),
             self.train and augment.hflip and T.RandomHorizontalFlip(augment.hflip),
             self.train and any(colours) and T.ColorJitter(*colours),
-            T.Pad(preprocess.pad) if preprocess.pad else T.Resize(preprocess.size),
+            T.Pad(preprocess.pad) if preprocess.pad else resize,
             len(preprocess.mean) == 3 and self.split[0].ndim == 3 and T.Grayscale(3),
             T.ToTensor(),
             T.Normalize(preprocess.mean, preprocess.std),

@@ -56,16 +56,14 @@ def optimizers(run: SimpleNamespace, module: nn.Module) -> list[torch.optim.Opti
     rest = [p for p in body if not any(p is matrix for matrix in matrices)]
     groups = [
         {
-            "params": [p for p in part if (p.ndim in (2, 4)) == decays],
-            "lr": torch.tensor(
-                run.learning_rate * rate, device=DEVICE
-            ),  # a tensor, so that a CUDA graph sees it change
-            "weight_decay": run.weight_decay * decays,
+            "params": [p for p in part if (p.ndim in (2, 4)) == kernels],
+            "lr": torch.tensor(run.learning_rate * rate, device=DEVICE),  # a tensor, so a CUDA graph sees it change
+            "weight_decay": run.weight_decay * kernels,
         }
-        for part, rate in ((rest, 1), (head, run.head_rate))
-        for decays in (True, False)
+        for part, rates in ((rest, (1, run.vector_rate)), (head, (run.head_rate,) * 2))
+        for kernels, rate in zip((True, False), rates, strict=True)
     ]
-    adam = torch.optim.AdamW(groups, betas=(0.9, run.beta2), fused=True, capturable=DEVICE == "cuda")
+    adam = torch.optim.AdamW(groups, betas=(run.momentum, run.beta2), fused=True, capturable=DEVICE == "cuda")
     if not matrices:
         return [adam]
     return [adam, torch.optim.Muon(matrices, run.learning_rate, run.weight_decay, adjust_lr_fn="match_rms_adamw")]

@@ -61,7 +61,7 @@ def test_defaults_decide_everything_and_survive_json(name, images, weights, plat
     model = MODELS[name]
     config = resolve(TrainConfig(weights=weights), model, model.image_size, images, platform)
     undecided = {name for name in DEFINING if getattr(config, name) is None}
-    assert undecided <= {"model", "weights", "data", "image_size", "val_fraction"}
+    assert undecided <= {"model", "weights", "data", "image_size", "val_fraction", "interpolation"}
     assert config.dtype == {"cpu": "float32", "gpu": "bfloat16"}[platform]
     assert 2 <= config.batch_size <= max(2, images.count) and not (images.grey and config.augment.hflip)
     again = TrainConfig.from_json(json.loads(json.dumps(config.to_json())))

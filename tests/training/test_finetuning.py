@@ -13,6 +13,7 @@ from jaxvision.data.settings import Augment
 from jaxvision.models.stages import variable_shapes
 from jaxvision.training import defaults, freezing, trainer
 from jaxvision.training.devices import Devices
+from jaxvision.training.optimizers import make_optimizer
 from jaxvision.training.plan import new_plan
 
 RESNET = {"width": 2, "depths": (1, 1, 1, 1), "image_size": 16}
@@ -111,3 +112,23 @@ def test_rates_fall_from_the_head_and_the_cut_is_the_smallest_map(freeze, cut, r
     config = jv.TrainConfig(freeze=freeze, layer_decay=0.5, head_rate=7).over(defaults.GENERAL)
     stages = freezing.divide(jv.create_model("vgg16", image_size=64), config)
     assert (stages.cut, stages.rates, len(stages.frozen)) == (cut, rates, 16 - len(rates))
+
+
+def test_the_vector_rate_leaves_kernels_and_the_head_alone():
+    config = jv.TrainConfig(optimizer="sgd", learning_rate=1, weight_decay=0, schedule="constant", vector_rate=5)
+    optimizer = make_optimizer(config.over(defaults.GENERAL), 1, 1, stage_rates={"embed": 0.5, "head": 7})
+    shapes = variable_shapes(jv.create_model("vit_compact", **VIT))["params"]
+    ones = jax.tree.map(lambda like: np.ones(like.shape, np.float32), shapes)
+    steps = jax.tree.map(
+        lambda step: -np.max(step), jax.jit(lambda p: optimizer.update(p, optimizer.init(p), p))(ones)[0]
+    )
+    assert steps["embed"] == {"cls": 2.5, "positions": 2.5, "patches": {"kernel": 0.5, "bias": 2.5}}
+    assert steps["norm"] == {"scale": 5, "bias": 5} and steps["head"] == {"kernel": 7, "bias": 7}
+
+
+@pytest.mark.parametrize("normalize", ["weights", "data"])
+@pytest.mark.parametrize(("asked", "used"), [(None, "bilinear"), ("lanczos", "lanczos")])
+def test_the_filter_can_be_chosen(fit, tmp_path, normalize, asked, used):
+    source = save(tmp_path / "source", "vit_compact", VIT)
+    plan, _ = new_plan(jv.TrainConfig(weights=source, normalize=normalize, interpolation=asked), None, fit.data)
+    assert plan.preprocess.interpolation == used
