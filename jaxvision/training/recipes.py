@@ -32,7 +32,7 @@ RECIPES = {
         clip=1.0,
     ),
     # jaxvision train --recipe vgg16-finetune --data FOLDER
-    # Test accuracy 76.8% from 1,000 images of cifar10-5k at 96 pixels, in 5.4 minutes.
+    # Test accuracy 78.2% from 1,000 images of cifar10-5k at 96 pixels, in 12 minutes (Zen 3).
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
         interpolation="bicubic",  # keeps small images sharper than the weights' own bilinear filter does
