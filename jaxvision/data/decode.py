@@ -14,11 +14,11 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image
 
+from jaxvision.data.pixel_limit import MAX_PIXELS, pillow_allows
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.files import PathLike
 
-MAX_PIXELS = 256_000_000
 # HEIC is listed although Pillow needs a plug-in for it: such photographs must be reported, not passed over.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".jfif", ".jpe"),
@@ -71,7 +71,7 @@ def load_image(picture: Picture, preprocess: Preprocess) -> UInt8[np.ndarray, "s
 
 def with_image(picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
     """Calls `use` on the upright L or RGB image or, without `decode`, on just its header. Raises `BadImage`."""
-    with ExitStack() as stack:
+    with pillow_allows(), ExitStack() as stack:
         try:
             image = _open(picture, stack)
             if not 0 < image.width * image.height <= MAX_PIXELS:
@@ -83,6 +83,8 @@ def with_image(picture: Picture, use: Callable[[Image.Image], Result], *, decode
                 image = _upright(image, _eight_bit(image))
         except BadImage:
             raise
+        except Image.DecompressionBombError as error:
+            raise BadImage(f"it has too many pixels; the limit is {MAX_PIXELS:,}") from error
         except Exception as error:  # Pillow's parsers raise anything from SyntaxError to struct.error
             cause = getattr(error, "strerror", None) or f"it is damaged ({error or type(error).__name__})"
             raise BadImage(cause) from error
@@ -163,7 +165,7 @@ def _open(picture: Picture, stack: ExitStack) -> Image.Image:
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
-    """`Image.open`, less its pixel limit: that is a global setting, and real photographs exceed it."""
+    """`Image.open`, except that a damaged header is told from an unknown format."""
     start = file.read(16)
     file.seek(0)
     for load_plugins in (Image.preinit, Image.init):

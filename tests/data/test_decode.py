@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jaxvision.data.decode import BadImage, find_images, load_image, load_images, with_image
+from jaxvision.data.pixel_limit import MAX_PIXELS, pillow_allows
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 
@@ -96,11 +98,29 @@ def test_every_unusable_file_is_named_with_its_cause(tmp_path):
         assert line in str(error.value)
 
 
-def test_a_200_megapixel_photograph_loads_and_pillow_is_left_alone(recwarn):
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_a_200_megapixel_photograph_loads_and_pillow_gets_its_limit_back(recwarn, kind):
     limit = Image.MAX_IMAGE_PIXELS
-    data = encoded(Image.new("L", (16320, 12240), 90), "JPEG")
+    data = encoded(Image.new("L", (16320, 12240), 90), kind)
     assert (load_image(data, plain(8, resize=8, interpolation="nearest")) == 90).all()
     assert limit == Image.MAX_IMAGE_PIXELS and not recwarn
+
+
+def test_pillows_limit_returns_when_the_last_reader_leaves():
+    limit, first, second = Image.MAX_IMAGE_PIXELS, ExitStack(), ExitStack()
+    for reader in first, second:
+        reader.enter_context(pillow_allows())
+    first.close()
+    assert Image.MAX_IMAGE_PIXELS == MAX_PIXELS
+    second.close()
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_jpeg_that_claims_too_many_pixels_is_told_the_limit():
+    data = encoded(Image.new("L", (8, 8)), "JPEG")
+    size = data.index(b"\xff\xc0") + 5
+    with pytest.raises(BadImage, match="the limit is 256,000,000"):
+        load_image(data[:size] + b"\xf0\x00" * 2 + data[size + 4 :], plain(8))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -117,7 +117,7 @@ def test_rates_fall_from_the_head_and_the_cut_is_the_smallest_map(freeze, cut, r
 def test_the_vector_rate_leaves_kernels_and_the_head_alone():
     config = jv.TrainConfig(optimizer="sgd", learning_rate=1, weight_decay=0, schedule="constant", vector_rate=5)
     optimizer = make_optimizer(config.over(defaults.GENERAL), 1, 1, stage_rates={"embed": 0.5, "head": 7})
-    shapes = variable_shapes(jv.create_model("vit_compact", **VIT))["params"]
+    shapes = variable_shapes(jv.create_model("vit_ti16", patch_size=4, **VIT))["params"]
     ones = jax.tree.map(lambda like: np.ones(like.shape, np.float32), shapes)
     steps = jax.tree.map(
         lambda step: -np.max(step), jax.jit(lambda p: optimizer.update(p, optimizer.init(p), p))(ones)[0]
