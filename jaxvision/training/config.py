@@ -46,7 +46,7 @@ class TrainConfig:
     resize: tuple[int, ...] | None = None
     """Before cropping: the shorter side, or exactly the height and width."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
-    """The filter that resizes. By default the weights' own, or bilinear."""
+    """The filter that resizes. By default bilinear, or the weights' own with --normalize weights."""
     augment: Augment | Mapping[str, Any] | None = None
     """An `Augment`, or a mapping of changes to the default one."""
 
