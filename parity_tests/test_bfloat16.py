@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from jaxvision.convert.tables import to_variables
-from jaxvision.layers import backend
+from jaxvision.layers import SelfAttention, backend
 from jaxvision.models.stages import replace_stage
 from jaxvision.parity.compare import make_pair
 from jaxvision.parity.report import relative_error
@@ -68,3 +68,21 @@ def test_within_twice_autocast(name, measured):
 def test_a_coarser_activation_fails():
     with replace_stage("conv2", lambda x: jax.lax.reduce_precision(x, 8, 2)):
         assert error_ratios(NARROW["lenet5"])[0] > 2
+
+
+@pytest.mark.parametrize("tokens", [50, 197])
+def test_fused_attention_loses_no_more_than_the_written_out_form(tokens, measured):
+    """On a GPU this is cuDNN's kernel, whose gradient needs padding at an odd length."""
+    x, cotangent = np.random.default_rng(0).standard_normal((2, 3, tokens, 128), np.float32)
+    variables = SelfAttention(2).init(jax.random.key(0), x, None, False)
+
+    def results(fast, dtype):
+        def attend(x):
+            return SelfAttention(2, fast=fast).apply(variables, x.astype(dtype), None, False).astype(x.dtype)
+
+        return backend.jit(lambda x: (attend(x), *jax.vjp(attend, x)[1](cotangent)))(x)
+
+    sides = results(True, jnp.bfloat16), results(False, jnp.bfloat16), results(False, jnp.float32)
+    for fused, plain, exact in zip(*sides, strict=True):
+        ratio = np.linalg.norm(fused - exact) / np.linalg.norm(plain - exact)
+        assert measured("bfloat16, error of fused attention over the written-out form's", ratio) < 2
