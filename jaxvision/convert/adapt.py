@@ -30,8 +30,9 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
     new = create_model(name, **options | changes)
     leaves = flatten_dict(weights.variables)
     if new_head:
-        features = leaves["params", "head", "kernel"].T[:1]  # of the right width and dtype
-        head = new.make_head().init(jax.random.key(0), features)["params"]
+        kernel = leaves["params", "head", "kernel"]
+        features = np.zeros(len(kernel), kernel.dtype)
+        head = jax.jit(lambda: new.make_head().init(jax.random.key(0), features))()["params"]
         leaves |= {("params", "head", leaf): value for leaf, value in head.items()}
         log.warning("Made a new head for %d classes. It is untrained: fine-tune before you predict.", new.num_classes)
     if new.in_channels != old.in_channels:

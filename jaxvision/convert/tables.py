@@ -1,7 +1,6 @@
 """One table per family from Flax layers to torchvision's keys, and the two functions that run it."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -86,11 +85,6 @@ def torch_keys(model: Network) -> dict[tuple[str, ...], str]:
 
 def flax_shapes(model: Network) -> dict[tuple[str, ...], tuple[int, ...]]:
     """The shape of every variable, by its path. No weights are allocated."""
-    return _traced_shapes(model.clone(dtype=None, fast=False, remat=False, frozen=()))
-
-
-@lru_cache(maxsize=64)
-def _traced_shapes(model: Network) -> dict[tuple[str, ...], tuple[int, ...]]:
     return {path: leaf.shape for path, leaf in flatten_dict(dict(variable_shapes(model))).items()}
 
 

@@ -29,11 +29,13 @@ def gelu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]
     return _lean_gelu(x) if fast else _gelu(x)
 
 
+@jax.jit
 def _gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     y = x.astype(wide(x.dtype))
     return (0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))).astype(x.dtype)
 
 
+@jax.jit
 def _gelu_backward(x: Array, g: Array) -> tuple[Array]:
     x, g = fence((x, g))  # takes the error function anew, instead of holding on to the forward pass's
     return jax.vjp(_gelu, x)[1](g)

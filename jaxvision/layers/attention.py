@@ -12,9 +12,11 @@ from jaxvision.layers import init
 from jaxvision.layers.backend import PRECISION, fence, platform, wide
 from jaxvision.layers.dense import Dense
 from jaxvision.layers.dropout import dropout
-from jaxvision.layers.matmul import a_b, a_bt
+from jaxvision.layers.matmul import a_b, a_bt, at_b
 
 Heads = Float[Array, "batch tokens heads size"]
+LANES = 4  # each adds to the time to compile
+LEAST_LANE = 4_000_000  # multiplications in a product that repays handing it to another core
 
 
 class SelfAttention(nn.Module):
@@ -41,7 +43,7 @@ class SelfAttention(nn.Module):
         if fused and _cudnn_takes(q, k):
             y = _flash_attention(q, k, v)
         elif fused and platform() == "cpu":
-            y = lean_attention(q, k, v)
+            y = _in_lanes(q, k, v)
         else:
             weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
             if not self.is_initializing():
@@ -56,6 +58,15 @@ def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) 
     scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
     where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
     return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
+
+
+@jax.jit
+def _in_lanes(q: Heads, k: Heads, v: Heads) -> Heads:
+    """jax 0.10 runs a batch of small products on one core, but independent operations side by side."""
+    axis = 0 if len(q) > q.shape[2] else 2  # the images or the heads
+    lanes = max(1, min(LANES, q.shape[axis], q.size * k.shape[1] // LEAST_LANE))
+    parts = zip(*(jnp.array_split(x, lanes, axis) for x in (q, k, v)), strict=True)
+    return jnp.concatenate([lean_attention(*part) for part in parts], axis)
 
 
 @jax.custom_vjp
@@ -78,10 +89,10 @@ def _lean_forward(q: Heads, k: Heads, v: Heads) -> tuple[Heads, tuple[Array, ...
 def _lean_backward(saved: tuple[Array, ...], g: Heads) -> tuple[Heads, ...]:
     (q, k_t, v, weights, share, y), g = fence((saved, g))
     g = (g.astype(share.dtype) * _by_head(share)).astype(q.dtype)
-    g, g_t, q_t, mean = fence((_by_head(g), _by_head(g).mT, q.mT, jnp.sum(g.astype(share.dtype) * y, -1).mT))
+    g, mean = fence((_by_head(g), jnp.sum(g.astype(share.dtype) * y, -1).mT))
     d_scores = (weights * (a_bt(g, v) - mean[..., None])).astype(q.dtype)
-    dq, dk_t, dv_t = fence((a_bt(d_scores, k_t), a_b(q_t, d_scores), a_b(g_t, weights)))
-    return tuple(_by_head(d).astype(q.dtype) for d in (dq * q.shape[-1] ** -0.5, dk_t.mT, dv_t.mT))
+    dq, dk, dv = fence((a_bt(d_scores, k_t), at_b(d_scores, q), at_b(weights, g)))
+    return tuple(_by_head(d).astype(q.dtype) for d in (dq * q.shape[-1] ** -0.5, dk, dv))
 
 
 def _by_head(x: Float[Array, "batch a b size"]) -> Float[Array, "batch b a size"]:

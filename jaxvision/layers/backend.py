@@ -22,6 +22,8 @@ COMPILER_OPTIONS: dict[str, Any] = {
     # cuBLAS is as fast on these shapes, and needs no search among generated kernels.
     "xla_gpu_enable_triton_gemm": False,
     "xla_cpu_prefer_vector_width": 512,
+    # These search the loop over steps again and again, for a tenth of the compile time, and gain nothing.
+    "xla_disable_hlo_passes": "simplify-while-loops,while-loop-invariant-code-motion",
 }
 
 

@@ -1,6 +1,9 @@
 """The fully connected layer."""
 
+from functools import partial
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
@@ -26,6 +29,7 @@ class Dense(nn.Module):
         return project(x, kernel, bias, self.fast and not self.is_initializing())
 
 
+@partial(jax.jit, static_argnames="fast")
 def project(
     x: Float[Array, "*batch inputs"],
     kernel: Float[Array, "inputs outputs"],

@@ -78,7 +78,6 @@ def _backward(saved: tuple[Array, Array | None], g: Array) -> tuple[Array | None
 _product.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@jax.jit
 def matmul(x: Float[Array, "*batch k"], kernel: Float[Array, "k n"]) -> Float[Array, "*batch n"]:
     """`x @ kernel` with operands in the dtype of `x`, for a kernel stored in at least float32."""
     return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], kernel.shape[-1])

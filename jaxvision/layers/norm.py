@@ -37,6 +37,7 @@ def _layer_norm(x: Tokens, scale: Channels, bias: Channels, eps: float) -> Token
     return _layer_forward(x, scale, bias, eps)[0]
 
 
+@partial(jax.jit, static_argnums=3)
 def _layer_forward(x: Tokens, scale: Channels, bias: Channels, eps: float) -> tuple[Tokens, tuple[Array, ...]]:
     y = x.astype(scale.dtype)
     mean = y.mean(-1, keepdims=True)
@@ -45,13 +46,15 @@ def _layer_forward(x: Tokens, scale: Channels, bias: Channels, eps: float) -> tu
     return y.astype(x.dtype), (x, scale, mean, inverse)
 
 
+@partial(jax.jit, static_argnums=0)
 def _layer_backward(eps: float, saved: tuple[Array, ...], g: Array) -> tuple[Tokens, Channels, Channels]:
     """Keeps only the input, where automatic differentiation keeps three arrays of its size."""
     (x, scale, mean, inverse), g = fence((saved, g))
     g, normal, tokens = g.astype(scale.dtype), (x.astype(scale.dtype) - mean) * inverse, tuple(range(x.ndim - 1))
     both = fence(g * normal)
-    shift, stretch = fence([(rows @ scale / len(scale))[..., None] for rows in (g, both)])
-    dx = (g * jnp.broadcast_to(scale, g.shape) - shift - normal * stretch) * inverse
+    scale = jnp.broadcast_to(scale, g.shape)
+    shift, stretch = fence([(rows * scale).mean(-1, keepdims=True) for rows in (g, both)])
+    dx = (g * scale - shift - normal * stretch) * inverse
     return dx.astype(x.dtype), both.sum(tokens), g.sum(tokens)
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -28,12 +29,23 @@ def blank_images(model: Network, batch: int = 1) -> jax.ShapeDtypeStruct:
 
 def variable_shapes(model: Network) -> Variables:
     """The model's variables as shapes and dtypes. Nothing is allocated."""
-    return jax.eval_shape(lambda images: model.init(jax.random.key(0), images), blank_images(model))
+    return _shapes(model)[0]
 
 
 def stage_shapes(model: Network) -> OrderedDict[str, jax.ShapeDtypeStruct]:
     """Every stage's output for a batch of one, in order. Nothing is allocated."""
-    return jax.eval_shape(lambda *a: record_stages(model, *a), variable_shapes(model), blank_images(model))
+    return _shapes(model)[1]
+
+
+def _shapes(model: Network) -> tuple[Variables, OrderedDict[str, jax.ShapeDtypeStruct]]:
+    """Models that differ only in how they run share one trace, which JAX keeps."""
+    return _initialise.eval_shape(model.clone(fast=False, remat=False, frozen=()), blank_images(model))
+
+
+@partial(jax.jit, static_argnums=0)
+def _initialise(model: Network, images: Images) -> tuple[Variables, OrderedDict[str, Array]]:
+    variables = dict(model.init(jax.random.key(0), images, mutable=True))
+    return variables, variables.pop("intermediates")["stages"]
 
 
 def replace_stage(name: str, change: Callable[[Array], Array]) -> AbstractContextManager[None]:

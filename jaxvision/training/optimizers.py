@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from jaxvision.layers.backend import fence
 from jaxvision.training import schedules
 from jaxvision.training.config import Resolved
 
@@ -26,7 +27,7 @@ def make_optimizer(
         links = [clip_by_norm(config.clip)] if config.clip else []
         links += _direction(config, momentum)
         if stage_rates or config.vector_rate != 1:
-            links.append(_scale_by_part(stage_rates or {}, config.vector_rate))
+            links.append(_scale_by_part(stage_rates or {}, config.vector_rate, learning_rate))
         links.append(optax.scale_by_learning_rate(learning_rate))
         return optax.chain(*links, *([average(config.average)] if config.average else []))
 
@@ -79,14 +80,20 @@ def _direction(config: Resolved, momentum: Array) -> list[optax.GradientTransfor
     return [optax.partition({True: muon, False: adam}, _hidden_kernels), *decay]
 
 
-def _scale_by_part(stage_rates: Mapping[str, float], vector_rate: float) -> optax.GradientTransformation:
+def _scale_by_part(stage_rates: Mapping[str, float], vector_rate: float, rate: Array) -> optax.GradientTransformation:
     """PyTorch's parameter groups: a multiplier for each stage, and another for all but kernels and the head."""
 
-    def scale(path: tuple[Any, ...], step: Array, kernel: bool) -> Array:
+    def factor(path: tuple[Any, ...], step: Array, kernel: bool) -> Array:
         stage = path[0].key
-        return step * (stage_rates.get(stage, 1) * (1 if kernel or stage == "head" else vector_rate))
+        return jnp.asarray(stage_rates.get(stage, 1) * (1 if kernel or stage == "head" else vector_rate), step.dtype)
 
-    return optax.stateless(lambda tree, _: jax.tree.map_with_path(scale, tree, decay_mask(tree)))
+    def scale(tree: PyTree, _: PyTree) -> PyTree:
+        # As constants they would make each tensor's update a kernel of its own, which doubles the time to compile.
+        # XLA sees through a fence that holds only constants, so the rate goes along.
+        factors, _ = fence((jax.tree.map_with_path(factor, tree, decay_mask(tree)), rate))
+        return jax.tree.map(jnp.multiply, tree, factors)
+
+    return optax.stateless(scale)
 
 
 def decay_mask(params: PyTree) -> PyTree:
@@ -126,7 +133,14 @@ def orthogonalize(tree: PyTree) -> PyTree:
 
 def clip_by_norm(limit: float) -> optax.GradientTransformation:
     """`torch.nn.utils.clip_grad_norm_`, which adds 1e-6 to the norm where optax adds nothing."""
-    return optax.stateless(lambda g, _: optax.tree.scale(jnp.minimum(1, limit / (optax.tree.norm(g) + 1e-6)), g))
+
+    def clip(grads: PyTree, _: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(grads)
+        vectors = [g for g in leaves if g.ndim == 1]  # most tensors are, and one sum over all of them is quicker
+        norm = optax.tree.norm([*(g for g in leaves if g.ndim != 1), vectors and jnp.concatenate(vectors)])
+        return optax.tree.scale(jnp.minimum(1, limit / (norm + 1e-6)), grads)
+
+    return optax.stateless(clip)
 
 
 class Average(NamedTuple):

@@ -74,7 +74,7 @@ def test_the_gpu_path_computes_the_same_and_lowers_for_cuda(name, monkeypatch):
             text = run(model).trace(variables).lower(lowering_platforms=("cuda",)).as_text()
     finally:
         lowering.fastest.clear_cache()
-        jv.layers.matmul.matmul.clear_cache()
+        jv.layers.dense.project.clear_cache()
     assert "inlineable" not in text
     assert ("stablehlo.convolution" in text) == (name in ("alexnet", "resnet18"))
 
