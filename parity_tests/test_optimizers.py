@@ -166,6 +166,17 @@ def test_a_cut_between_epochs_reaches_the_weights(changes):
     assert_same_path(settings(schedule="plateau", **changes), cuts=(6, 12))
 
 
+@pytest.mark.parametrize("shapes", [[(3, 2)], [(3,), (1,)], [(), (4,), (2, 2), (5,), (1, 2, 3)]], ids=str)
+def test_clipping_counts_tensors_of_every_rank(shapes):
+    grads = [np.random.default_rng(0).normal(size=shape).astype(np.float32) + 3 for shape in shapes]
+    params = [torch.zeros(shape) for shape in shapes]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = torch.tensor(grad)
+    assert torch.nn.utils.clip_grad_norm_(params, 0.5) > 0.5
+    for clipped, param in zip(optimizers.clip_by_norm(0.5).update(grads, ())[0], params, strict=True):
+        np.testing.assert_allclose(clipped, param.grad, rtol=1e-6)
+
+
 def test_muon(monkeypatch):
     """PyTorch orthogonalises in bfloat16, which would hide any small difference, so that cast is taken out."""
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)

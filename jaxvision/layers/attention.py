@@ -43,7 +43,8 @@ class SelfAttention(nn.Module):
         if fused and _cudnn_takes(q, k):
             y = _flash_attention(q, k, v)
         elif fused and platform() == "cpu":
-            y = _in_lanes(q, k, v)
+            # Several devices already work side by side, and lanes would cut across their shares of the batch.
+            y = _in_lanes(q, k, v) if jax.device_count("cpu") == 1 else lean_attention(q, k, v)
         else:
             weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
             if not self.is_initializing():
