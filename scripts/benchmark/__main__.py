@@ -25,6 +25,7 @@ def main(
     together: int | None = None,
     second_python: Path | None = None,
     only_jobs: tuple[str, ...] = tuple(jobs.JOBS),
+    subsets: bool = True,
     mnist: Path | None = None,
     images: Path | None = None,
     out: Path = Path("runs/benchmark"),
@@ -42,6 +43,7 @@ def main(
         together: how many rows compile at once. By default, one for every three cores.
         second_python: an interpreter with another version of JAX, under which our steps take their turns too.
         only_jobs: which whole jobs to time.
+        subsets: whether the longer jobs run on a part of their data.
         mnist: a folder of MNIST's four gzipped IDX files. Without it, its jobs are left out.
         images: 5,000 or more small images as train.csv, val.csv, train_images/ and val_images/. Likewise.
         out: the results' path, without a suffix.
@@ -70,7 +72,7 @@ def main(
     rate = machine["matrix_rate"]
     report(steps, (row for group in groups for row in steps.measure(group, rounds, seconds, rate, second_python)))
     if "job" in work:
-        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}))
+        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}, subsets))
 
 
 def _line(cells: list[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from scripts.benchmark.worker import TORCH_ALLOCATOR
 
-# Each job's data and flags. The recipes that take minutes run on a subset.
+# Each job's data and flags. The recipes that take minutes run on a subset, by a --limit that comes last.
 JOBS = {
     "lenet5": ("mnist", "--model lenet5"),
     "lenet-mnist": ("mnist", "--recipe lenet-mnist"),
@@ -34,12 +34,14 @@ HEADER = [
 ]
 
 
-def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[dict[str, Any]]:
+def measure(names: tuple[str, ...], data: dict[str, Path | None], subsets: bool) -> Iterator[dict[str, Any]]:
     """Ours with empty caches, the PyTorch scripts, then ours again. Pretrained weights must be downloaded already."""
     for name in names:
         kind, flags = JOBS[name]
         if data[kind] is None:
             continue
+        chosen, limited, _ = flags.partition("--limit")
+        flags = flags if subsets else chosen
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
@@ -49,7 +51,7 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None]) -> Iterator[di
                 sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
             sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
             accuracy = json.loads((run / "result.json").read_text())["scores"]["accuracy"]
-        yield {"job": name, "accuracy": accuracy, "sides": sides}
+        yield {"job": name + ", subset" * bool(subsets and limited), "accuracy": accuracy, "sides": sides}
 
 
 def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
