@@ -55,7 +55,9 @@ def photographs(real_data, tmp_path_factory):
     with tarfile.open(real_data / "imagenet-photos.tar") as archive:
         archive.extractall(folder, filter="data")
     with (folder / "imagenet-photos" / "labels.csv").open() as file:
-        return {folder / "imagenet-photos" / row["image"]: int(row["class_index"]) for row in csv.DictReader(file)}
+        rows = list(csv.DictReader(file))
+    rows = rows[: int(os.environ.get("JAXVISION_TEST_PHOTOGRAPHS", len(rows)))]
+    return {folder / "imagenet-photos" / row["image"]: int(row["class_index"]) for row in rows}
 
 
 @torch.no_grad()
