@@ -59,7 +59,7 @@ RECIPES = {
         augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "mixup": 0.4, "cutmix": 1.0},
     ),
     # jaxvision train --recipe vit-stl10-finetune
-    # With --epochs 1, 90.65% on cifar10-5k, in 6 minutes (Zen 3). Three epochs and STL-10 are unmeasured.
+    # With --epochs 1, 90.65% on cifar10-5k, in 5 minutes (Zen 3). Three epochs and STL-10 are unmeasured.
     "vit-stl10-finetune": TrainConfig(
         weights="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         data="stl10",
