@@ -22,9 +22,9 @@ COMPILER_OPTIONS: dict[str, Any] = {
     # cuBLAS is as fast on these shapes, and needs no search among generated kernels.
     "xla_gpu_enable_triton_gemm": False,
     "xla_cpu_prefer_vector_width": 512,
-    # These search the loop over steps again and again, for a tenth of the compile time, and gain nothing.
-    "xla_disable_hlo_passes": "simplify-while-loops,while-loop-invariant-code-motion",
 }
+# These search the loop over steps again and again, for a tenth of the compile time, and gain nothing on a CPU.
+CPU_OPTIONS = {"xla_disable_hlo_passes": "simplify-while-loops,while-loop-invariant-code-motion"}
 
 
 def platform() -> str:
@@ -55,4 +55,5 @@ def fence(arrays: Tree) -> Tree:
 
 def jit(function: Callable[..., Any], **settings: Any) -> Any:
     """`jax.jit` with tuned compiler options. JAX takes those only for an outermost program."""
-    return jax.jit(function, compiler_options=COMPILER_OPTIONS, **settings)
+    options = COMPILER_OPTIONS | CPU_OPTIONS if platform() == "cpu" else COMPILER_OPTIONS
+    return jax.jit(function, compiler_options=options, **settings)
