@@ -12,14 +12,21 @@ from typing import Any
 
 from scripts.benchmark.worker import TORCH_ALLOCATOR
 
-# Each job's data and flags. The recipes that take minutes run on a subset, by a --limit that comes last.
+# Each job's data and flags.
 JOBS = {
     "lenet5": ("mnist", "--model lenet5"),
     "lenet-mnist": ("mnist", "--recipe lenet-mnist"),
-    "alexnet-mnist": ("mnist", "--recipe alexnet-mnist --limit 1920 256"),
-    "vgg16-finetune": ("images", "--recipe vgg16-finetune --epochs 1 --val-as-test --limit 288 64"),
-    "vit-stl10": ("images", "--recipe vit-stl10 --epochs 3 --val-as-test --limit 5000 500"),
-    "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test --limit 768 128"),
+    "alexnet-mnist": ("mnist", "--recipe alexnet-mnist"),
+    "vgg16-finetune": ("images", "--recipe vgg16-finetune --epochs 1 --val-as-test"),
+    "vit-stl10": ("images", "--recipe vit-stl10 --epochs 3 --val-as-test"),
+    "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test"),
+}
+# The training and test images that the longer jobs are limited to.
+SUBSETS = {
+    "alexnet-mnist": (1920, 256),
+    "vgg16-finetune": (288, 64),
+    "vit-stl10": (5000, 500),
+    "vit-stl10-finetune": (768, 128),
 }
 WITH_LOADER = ("lenet5", "vgg16-finetune")
 HEADER = [
@@ -40,8 +47,9 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None], subsets: bool)
         kind, flags = JOBS[name]
         if data[kind] is None:
             continue
-        chosen, limited, _ = flags.partition("--limit")
-        flags = flags if subsets else chosen
+        label = name
+        if subsets and name in SUBSETS:
+            label, flags = f"{name}, subset", "{} --limit {} {}".format(flags, *SUBSETS[name])
         with tempfile.TemporaryDirectory() as scratch:
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
@@ -51,7 +59,7 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None], subsets: bool)
                 sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
             sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
             accuracy = json.loads((run / "result.json").read_text())["scores"]["accuracy"]
-        yield {"job": name + ", subset" * bool(subsets and limited), "accuracy": accuracy, "sides": sides}
+        yield {"job": label, "accuracy": accuracy, "sides": sides}
 
 
 def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
