@@ -179,7 +179,7 @@ def test_clipping_counts_tensors_of_every_rank(shapes):
 
 def test_muon(monkeypatch):
     """PyTorch orthogonalises in bfloat16, which would hide any small difference, so that cast is taken out."""
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)
     assert_same_path(settings(optimizer="muon", schedule="cosine"))
 
 

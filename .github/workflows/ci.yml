@@ -13,12 +13,9 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
-          # The last one is the default.
-          python-version: |
-            3.12
-            3.11
+          python-version-file: .python-version
           cache: pip
       - run: .ci/run

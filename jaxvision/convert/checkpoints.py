@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxvision.convert.arrays import State, open_safetensors, read_tensor
 from jaxvision.convert.pickles import Groups, Stored, open_torch_file
 from jaxvision.errors import InputError, some
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 MOST_TENSORS = 20_000  # in a model; ResNet-152 has 932
@@ -44,12 +43,12 @@ def read_checkpoint(path: Path, subtree: str | None = None) -> tuple[State, Any]
         return {key: tensor.read() for key, tensor in clean_keys(tensors).items()}, metadata
 
 
-def clean_keys(state: Mapping[str, T]) -> dict[str, T]:
+def clean_keys[T](state: Mapping[str, T]) -> dict[str, T]:
     """`state` without the name segments that DistributedDataParallel, torch.compile and their kin add."""
     return rekey(state, {key: ".".join(part for part in key.split(".") if part not in WRAPPERS) for key in state})
 
 
-def rekey(state: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
+def rekey[T](state: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
     """`state` under new names. Refuses to let one tensor replace another."""
     origins: dict[str, str] = {}
     for key in state:

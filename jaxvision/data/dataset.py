@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from PIL import Image
 
 from jaxvision.data.cache import Keys, Rows, digest
-from jaxvision.data.decode import BadImage, Result, in_threads, with_image
+from jaxvision.data.decode import BadImage, in_threads, with_image
 from jaxvision.data.pools import Listing, Pool, RowNumbers
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
@@ -56,7 +56,7 @@ class Split:
         """`count` examples in their own order: the first of each class, then the second of each, and so on."""
         return self.select(np.sort(_ranks(self.labels).argsort(kind="stable")[:count]))
 
-    def peek(self, count: int, use: Callable[[Image.Image], Result], *, decode: bool = True) -> list[Result]:
+    def peek[Result](self, count: int, use: Callable[[Image.Image], Result], *, decode: bool = True) -> list[Result]:
         """`use` of each sound image among `count`, which depend on the images' content alone."""
         rows = self.rows[self.digests.argsort()[:count]].tolist()
         results = in_threads(lambda row: with_image(self.pool.picture(row), use, decode=decode), rows)

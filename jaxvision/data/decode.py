@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -39,8 +39,6 @@ _large_turn = threading.Lock()
 _LISTED = 200
 
 Picture = PathLike | bytes | Image.Image | np.ndarray
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class BadImage(InputError):
@@ -69,7 +67,7 @@ def load_image(picture: Picture, preprocess: Preprocess) -> UInt8[np.ndarray, "s
     return with_image(picture, lambda image: _fit(image, preprocess))
 
 
-def with_image(picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
+def with_image[Result](picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
     """Calls `use` on the upright L or RGB image or, without `decode`, on just its header. Raises `BadImage`."""
     with pillow_allows(), ExitStack() as stack:
         try:
@@ -121,7 +119,7 @@ def walk_images(folder: PathLike, above: tuple[str, ...] = ()) -> Iterator[str]:
                 yield entry.path
 
 
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result | BadImage]:
+def in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result | BadImage]:
     """Each item's result, or its `BadImage`, in order. Pillow releases the GIL, so threads scale and nothing forks."""
 
     def attempt(item: Item) -> Result | BadImage:

@@ -1,14 +1,12 @@
 """What the lowering rules ask about the machine, and what they tell the compiler."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
-
-Tree = TypeVar("Tree")
 
 # True float32. Left alone, recent NVIDIA cards round the operands to TF32. 16-bit products are unaffected.
 PRECISION = jax.lax.Precision.HIGHEST
@@ -41,7 +39,7 @@ def wide(dtype: DTypeLike) -> jnp.dtype:
 _barrier = jax.jit(jax.lax.optimization_barrier)
 
 
-def fence(arrays: Tree) -> Tree:
+def fence[Tree](arrays: Tree) -> Tree:
     """The identity, across which XLA's CPU back end neither fuses nor reorders. It copies nothing.
 
     Left alone, XLA fuses a gather's producer into it and so computes each value once per reader. jax 0.10 drops

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Self, TypeAlias, Union, get_args, get_origin
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from jaxvision.data.settings import Augment
 from jaxvision.errors import InputError, unknown
 
 # A `TrainConfig` in which `training.defaults` has decided every setting that was None.
-Resolved: TypeAlias = Any
+type Resolved = Any
 
 
 @dataclass(frozen=True, kw_only=True)
