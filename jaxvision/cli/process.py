@@ -33,5 +33,6 @@ def set_up_process() -> None:
     log.propagate = False
     log.setLevel(logging.DEBUG if os.environ.get("JAXVISION_DEBUG") else logging.INFO)
 
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a notebook may hold a model on the same card
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -9,7 +9,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, fence, platform, wide
+from jaxvision.layers.backend import PRECISION, fence, is_ampere_or_later, platform, wide
 from jaxvision.layers.dense import Dense
 from jaxvision.layers.dropout import dropout
 from jaxvision.layers.matmul import a_b, a_bt, at_b
@@ -122,7 +122,5 @@ _flash_attention.defvjp(partial(jax.vjp, _even_flash_attention), lambda pull_bac
 
 def _cudnn_takes(q: Heads, k: Heads) -> bool:
     """Flash attention needs 16 bits, a head size that suits it, and an NVIDIA card from Ampere on."""
-    if platform() != "gpu" or q.dtype.itemsize != 2 or q.shape != k.shape or q.shape[-1] % 8 or q.shape[-1] > 128:
-        return False
-    device = jax.local_devices(backend="gpu")[0]
-    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+    size = q.shape[-1]
+    return q.dtype.itemsize == 2 and q.shape == k.shape and size % 8 == 0 and size <= 128 and is_ampere_or_later()

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxvision.convert.tables import TABLES
 from jaxvision.errors import InputError, require_extra
+from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 from jaxvision.parity.report import Report, Stage, magnitude, relative_error
@@ -124,6 +125,7 @@ def make_pair(
     from jaxvision.parity.ports import Port
     from jaxvision.parity.twins import Twins, repeatable
 
+    leave_room_for_torch()
     if not (isinstance(module, torch.nn.Module) and isinstance(model, nn.Module) and isinstance(variables, Mapping)):
         raise InputError(
             "compare takes a PyTorch module, a Flax Linen module, its variables and images, in that order."

@@ -24,6 +24,7 @@ from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, descri
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, require_extra, some
 from jaxvision.files import PathLike
+from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 
@@ -76,6 +77,7 @@ def load(
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"load takes a path or a name, not a {type(source).__name__}. For a module, use from_torch.")
+    leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options, subtree, module)
     with about(name := os.fspath(source)):
         path = Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises for an unknown user
@@ -119,6 +121,7 @@ def from_torch(
     require_extra("torch", "torch", "Converting a live module")
     from jaxvision.porting.live import convert_module
 
+    leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options)
     with about(type(module).__name__):
         return _finish(*convert_module(module, None, _name(request), options, example), request)

@@ -110,7 +110,7 @@ class TrainConfig:
     """Multiplies the rate of the body's biases, norms, class token and positions, which are larger than kernels."""
 
     dtype: Literal["float32", "bfloat16"] | None = None
-    """Of the computation; weights stay float32. bfloat16 on a GPU, float32 on a CPU."""
+    """Of the computation; weights stay float32. bfloat16 on NVIDIA cards from Ampere on, else float32."""
     remat: bool | None = None
     """Recompute residual blocks in the backward pass, to save memory."""
     sanity_check: bool | None = None

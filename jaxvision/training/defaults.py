@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 
 from jaxvision.data.settings import Augment
+from jaxvision.layers import backend
 from jaxvision.models.alexnet import AlexNet
 from jaxvision.models.lenet import LeNet
 from jaxvision.models.resnet import ResNet
@@ -83,21 +84,21 @@ FINE_TUNING: dict[type, TrainConfig] = {
 HEAD_ONLY = TrainConfig(epochs=20, learning_rate=1e-3, momentum=0.9, head_rate=1)
 
 
-def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, platform: str) -> Resolved:
+def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images) -> Resolved:
     """`config` with every open setting decided, for a model whose input has the side `size`."""
     family, chosen = type(model), GENERAL
     if config.weights:
         chosen = FINE_TUNING.get(family, TrainConfig()).over(PRETRAINED).over(chosen)
     else:
         chosen = FROM_SCRATCH.get(family, TrainConfig()).over(chosen)
-    suited: dict[str, Any] = {"dtype": "float32" if platform == "cpu" else "bfloat16"}
+    suited: dict[str, Any] = {"dtype": backend.training_dtype()}
     if config.weights and config.freeze == "body":
         chosen = HEAD_ONLY.over(chosen)  # and no augmentation, so features are computed once
     else:
         suited["augment"] = _augment(images, size, bool(config.weights))
 
     batch_size = chosen.batch_size or 1
-    if platform == "cpu" and size >= 128 and family is not AlexNet:
+    if backend.platform() == "cpu" and size >= 128 and family is not AlexNet:
         # A CPU gains little speed from more, and the largest models' activations take 200 MB an image.
         # A short fine-tuning of a ViT also ends better with more updates.
         small = family is VGG or (family is ViT and config.weights) or getattr(model, "width", 0) >= 768

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,11 +24,10 @@ NVIDIA_CARDS = Path("/dev"), "nvidia[0-9]*"
 
 
 class Devices:
-    """The devices of a run, on every host: at most `limit`, and a number that divides `batch_size`."""
+    """Those of `found` that a run uses: at most `limit`, and a number that divides `batch_size`."""
 
-    def __init__(self, batch_size: int | None = None, limit: int | None = None, *, local: bool = False) -> None:
-        found = jax.local_devices() if local else jax.devices()
-        self.hosts = 1 if local else jax.process_count()
+    def __init__(self, found: Sequence[Any], batch_size: int | None = None, limit: int | None = None) -> None:
+        self.hosts = len({device.process_index for device in found})
         if limit and limit > len(found):
             raise InputError(f"--devices is {limit}, but JAX sees only {len(found)}.")
         wanted = limit or len(found)
@@ -59,6 +58,10 @@ class Devices:
     def like(self, shape: tuple[int, ...], dtype: Any, sharding: NamedSharding | None = None) -> jax.ShapeDtypeStruct:
         """Stands for an array that `put` will place, so that compiling need not wait for it."""
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or self.replicated)
+
+    def like_each(self, tree: PyTree) -> PyTree:
+        """`like` for each leaf, replicated."""
+        return jax.tree.map(lambda x: self.like(x.shape, x.dtype), tree)
 
     def share(self, batch: PyTree) -> PyTree:
         """Inside a compiled program, spreads a batch over the devices."""
@@ -106,7 +109,7 @@ def warn_of_idle_gpu() -> None:
         log.warning(
             "This machine has an NVIDIA card, but JAX is running on the CPU. "
             "In the jaxvision checkout, run: pip install '.[cuda]'. Without a checkout: pip install 'jax[cuda13]'. "
-            "If that is done, check the driver with nvidia-smi."
+            "A driver before 580 needs '.[cuda12]' or 'jax[cuda12]' instead. If that is done, check the driver with nvidia-smi."
         )
 
 

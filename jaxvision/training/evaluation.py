@@ -49,10 +49,8 @@ class Sweep:
         """`counts` are the splits' lengths, `row` and `dtype` describe an image, and `side` is the model's input's."""
         self.devices, self.programs = devices, {}
         self.sizes = {n: devices.count * inference_batch_size(-(-n // devices.count), side) for n in counts}
-        jitted = backend.jit(function, out_shardings=devices.replicated)
         for size in set(self.sizes.values()):
-            batch = devices.like((size, *row), dtype, devices.split), devices.like((size,), np.int32, devices.split)
-            self.programs[size] = compile_aside(jitted.lower(variables, *batch))
+            self.programs[size] = compile_aside(lower_sweep(function, devices, variables, (size, *row), dtype))
 
     def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
         """The function's per-example results, on the host."""
@@ -68,6 +66,14 @@ class Sweep:
                     if seconds > 1:
                         progress.update(done, seconds * (len(labels) / done - 1), f"{done / seconds:,.0f} images/s")
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
+
+
+def lower_sweep(
+    function: Callable[..., PyTree], devices: Devices, variables: Variables, shape: Shape, dtype: Any
+) -> jax.stages.Lowered:
+    """A sweep's program, for batches of images of this shape and dtype."""
+    batch = devices.like(shape, dtype, devices.split), devices.like(shape[:1], np.int32, devices.split)
+    return backend.jit(function, out_shardings=devices.replicated).lower(variables, *batch)
 
 
 def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, Array, Array]]:
@@ -120,7 +126,7 @@ def open_for_evaluation(
 
 def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
     """Scores a split whose labels are already the classifier's class numbers."""
-    preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(local=True)
+    preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(jax.local_devices())
     step = judge(forward_function(classifier.model, "__call__", preprocess))
     with explain_memory("Close other programs, or use a device with more."):
         variables, images = devices.put(classifier.variables), split.images(preprocess)

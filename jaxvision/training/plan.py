@@ -17,7 +17,6 @@ from jaxvision.data.dataset import Dataset
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
-from jaxvision.layers import backend
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.stages import Variables
@@ -114,7 +113,7 @@ def new_plan(config: TrainConfig, module: nn.Module | None, source: Data | None)
     if pretrained and known is None and config.normalize is None:
         log.warning("No preprocessing came with these weights, so the training images' own statistics are used.")
         config = replace(config, normalize="data")
-    resolved = resolve(config, model, size, images, backend.platform())
+    resolved = resolve(config, model, size, images)
     data = _for_sanity(resolved, data)
     plan = Plan(resolved, model, _preprocess(resolved, data, size, channels, known), data)
     return plan, pretrained.variables if pretrained else None

@@ -14,6 +14,7 @@ from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
 from jaxvision.data.settings import Augment
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
+from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.reports.text import printable
 from jaxvision.training import folder as run_folder
 from jaxvision.training.checkpoints import Checkpoints
@@ -66,6 +67,7 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
     if not isinstance(model, nn.Module | None):
         raise InputError("model= takes a Linen module. A model's name and its weights go in the TrainConfig.")
     join_hosts(config.coordinator, config.hosts, config.host)
+    leave_room_for_torch()
     warn_of_idle_gpu()
     with ExitStack() as stack, explain_memory("Lower --batch-size (--accumulate keeps the update), or try --remat."):
         with together():
@@ -83,7 +85,7 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
                     return _result(plan, folder, read_variables(folder / WEIGHTS, plan.model, None), outcome)
             else:
                 plan, variables = new_plan(config, model, data)
-            trainer = Trainer(plan, Devices(plan.config.batch_size, config.devices))
+            trainer = Trainer(plan, Devices(jax.devices(), plan.config.batch_size, config.devices))
             stack.callback(trainer.close)
             restored, journal = (record and checkpoints.restore(trainer.shapes())) or (None, Journal())
             if record and restored is None and plan.config.weights:

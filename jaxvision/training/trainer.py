@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxvision.classifier import forward_function
@@ -66,6 +67,8 @@ class Trainer:
             name: split.images(canvas(config.augment, preprocess) if name == "train" else preprocess)
             for name, split in plan.data.splits.items()
         }
+        self.cut, size = self._cut(), self.inputs["train"].nbytes
+        self.streams = not self.cut and (not fits_on_device(size) if config.stream is None else config.stream)
         self._batches: Iterator[Any] | None = None
 
     def shapes(self) -> PyTree:
@@ -74,32 +77,23 @@ class Trainer:
 
     def start(self, variables: Variables | None, restored: PyTree | None, step: int) -> None:
         """Compiles, then makes the state and places the data. `variables` are donated."""
-        plan, config, devices = self.plan, self.plan.config, self.devices
+        plan, config, devices, cut = self.plan, self.plan.config, self.devices, self.cut
         self.seed = devices.put(np.uint32(config.seed))  # an argument, so that every seed shares one compilation
         self.trace = devices.put(np.zeros((TRACE, 3), np.float32))
-        # On one device, and copied to the others afterwards: jax 0.10 cannot partition the Philox generator.
+        # On one device, and copied to the others afterwards: XLA cannot partition the Philox generator.
         create = jax.jit(self._create, donate_argnums=0).trace(variables, np.uint32(config.seed))
-        self.state = jax.tree.map(lambda x: devices.like(x.shape, x.dtype), create.out_info)
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.state.variables))
+        self.state = devices.like_each(create.out_info)
         if restored is None:
             # Optimising the code that draws a small model's weights takes far longer than running it unoptimised.
-            hasty = {"xla_backend_optimization_level": 0} if devices.platform == "cpu" and size < HASTY_BELOW else None
-            creating = compile_aside(create.lower(), hasty)
+            hasty = devices.platform == "cpu" and optax.tree.size(self.state.variables) < HASTY_BELOW
+            options = backend.compiler_options(xla_backend_optimization_level=0) if hasty else None
+            creating = compile_aside(create.lower(), options)
 
-        cut, images, labels = self._cut(), self.inputs["train"], plan.data.split("train").labels
+        stepping = compile_aside(self.lower_step(self.state))
         forward = forward_function(plan.model, "__call__", plan.preprocess)
-        row, dtype = (stage_shapes(plan.model)[cut].shape[1:], np.float32) if cut else (images.shape[1:], np.uint8)
-        self.streams = not cut and (not fits_on_device(images.nbytes) if config.stream is None else config.stream)
-        self.loops = not self.streams and steps_per_dispatch(self.model, size, devices.platform) > 1
-        count, sharding = (config.batch_size, devices.split) if self.streams else (len(labels), None)
-        data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)
-        dispatch = backend.jit(self._dispatch(cut), donate_argnums=0, out_shardings=devices.replicated)
-        stepping = compile_aside(
-            dispatch.lower((self.state, self.trace), data, self.seed, np.int32(1) if self.loops else None)
-        )
-        if others := [rows for name, rows in self.inputs.items() if name != "train"]:
+        if others := [name for name in self.inputs if name != "train"]:
             scoring = judge(After(plan.model, cut).apply if cut else forward)
-            self.sweep = self._sweep(scoring, map(len, others), row if cut else others[0].shape[1:], dtype)
+            self.sweep = self._sweep(scoring, [len(self.inputs[name]) for name in others], *self._row(others[0]))
         for name in NEEDED_LATER + ("matplotlib.figure",) * config.plots:
             import_module(name)  # while XLA compiles, which leaves Python idle
 
@@ -108,14 +102,26 @@ class Trainer:
         self.state = devices.put(creating.result()(variables, np.uint32(config.seed)) if restored is None else restored)
         if cut:
             self._cache_features(up_to(cut, forward))
-        images = self.inputs.pop("train")
+        images, labels = self.inputs.pop("train"), plan.data.split("train").labels
         if self.streams:
             hosts = {"process_index": jax.process_index(), "process_count": jax.process_count()}
             span = {"start": step, "stop": plan.steps}
-            self._batches = stream_batches(images, labels, seed=config.seed, batch_size=count, **span, **hosts)
+            self._batches = stream_batches(images, labels, seed=config.seed, batch_size=config.batch_size, **span, **hosts)
         else:
             self.data = devices.put((np.asarray(images), labels))
         return_freed_memory()
+
+    def lower_step(self, state: PyTree) -> jax.stages.Lowered:
+        """The program that `advance` runs, for a state of these shapes. Nothing is placed on a device."""
+        devices, (row, dtype) = self.devices, self._row("train")
+        weights = optax.tree.size(state.variables)
+        self.loops = not self.streams and steps_per_dispatch(self.model, weights, devices.platform) > 1
+        count = self.plan.config.batch_size if self.streams else len(self.inputs["train"])
+        sharding = devices.split if self.streams else None
+        data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)
+        carry, seed = (state, devices.like((TRACE, 3), np.float32)), devices.like((), np.uint32)
+        dispatch = backend.jit(self._dispatch(self.cut), donate_argnums=0, out_shardings=devices.replicated)
+        return dispatch.lower(carry, data, seed, np.int32(1) if self.loops else None)
 
     def advance(self, step: int, count: int) -> list[list[float]]:
         """Takes `count` steps from `step`, and only then reads back the loss, accuracy and rate of each."""
@@ -194,6 +200,12 @@ class Trainer:
             return None
         images = sum(map(len, self.inputs.values()))
         return cut if fits_on_device(4 * stage_shapes(plan.model)[cut].size * images) else None
+
+    def _row(self, split: str) -> tuple[tuple[int, ...], Any]:
+        """The shape and dtype of one example, as the programs get it."""
+        if self.cut:
+            return stage_shapes(self.plan.model)[self.cut].shape[1:], np.float32
+        return self.inputs[split].shape[1:], np.uint8
 
     def _cache_features(self, front: Callable[[Variables, Array], Array]) -> None:
         counts = list(map(len, self.inputs.values()))

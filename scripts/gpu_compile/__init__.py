@@ -1,0 +1,1 @@
+"""Compiles the product's programs for NVIDIA cards on a machine that has none."""
