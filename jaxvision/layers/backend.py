@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import DTypeLike
+from jaxtyping import Array, Shaped
 
 # True float32. Left alone, recent NVIDIA cards round the operands to TF32. 16-bit products are unaffected.
 PRECISION = jax.lax.Precision.HIGHEST
@@ -83,6 +85,14 @@ def fence[Tree](arrays: Tree) -> Tree:
         return arrays
     with set_xla_metadata(inlineable="false"):
         return _barrier(arrays)
+
+
+def row_major(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """The identity, which keeps `x` and its gradient in memory in the order of their axes. It is for GPUs.
+
+    Left alone, XLA lets one operation's preferred order spread, and then transposes around every product.
+    """
+    return x if platform() == "cpu" else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Any:

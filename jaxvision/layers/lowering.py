@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvision.layers import batch_last, im2col, winograd
-from jaxvision.layers.backend import FEW_CHANNELS, fence, platform
+from jaxvision.layers.backend import FEW_CHANNELS, fence, platform, row_major
 from jaxvision.layers.dense import add_bias, project
 from jaxvision.layers.windows import Windows
 
@@ -37,7 +37,8 @@ def fastest(x: Images, kernel: Kernel, bias: Bias, stride: int, padding: int) ->
     if size > stride > (2 if cpu else 1) and inputs < 8:  # a strided first layer
         return fastest(*_space_to_depth(x, kernel, windows), bias, 1, 0)
     if not cpu and not thin:
-        return plain(x, kernel, bias, stride, padding)
+        # cuDNN wants kernels in an order of its own, which would otherwise spread to the optimiser's state.
+        return plain(x, row_major(kernel.astype(x.dtype)), bias, stride, padding)
 
     if cpu and thin and stride == 1 and len(x) >= 8:
         bias = jnp.zeros(outputs, kernel.dtype) if bias is None else bias

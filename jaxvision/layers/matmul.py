@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION, fence, platform, wide
+from jaxvision.layers.backend import PRECISION, fence, platform, row_major, wide
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
@@ -80,4 +80,5 @@ _product.defvjp(_forward, _backward, symbolic_zeros=True)
 
 def matmul(x: Float[Array, "*batch k"], kernel: Float[Array, "k n"]) -> Float[Array, "*batch n"]:
     """`x @ kernel` with operands in the dtype of `x`, for a kernel stored in at least float32."""
-    return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], kernel.shape[-1])
+    y = _product(row_major(x).reshape(-1, x.shape[-1]), kernel)
+    return row_major(y.reshape(*x.shape[:-1], kernel.shape[-1]))

@@ -10,7 +10,7 @@ from einops import rearrange, repeat
 from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence
+from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence, row_major
 from jaxvision.layers.windows import Windows, take
 
 
@@ -63,7 +63,7 @@ def _max_backward(windows: Windows, winner: Array, g: Array) -> tuple[Array]:
         jnp.where(take(winner, window.clip(0)) == place.astype(np.int8)[None, ..., None], take(g, window.clip(0)), 0)
         for place, window in windows.covers()
     )
-    return (reduce(jnp.add, shares),)
+    return (row_major(reduce(jnp.add, shares)),)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

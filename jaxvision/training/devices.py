@@ -109,7 +109,8 @@ def warn_of_idle_gpu() -> None:
         log.warning(
             "This machine has an NVIDIA card, but JAX is running on the CPU. "
             "In the jaxvision checkout, run: pip install '.[cuda]'. Without a checkout: pip install 'jax[cuda13]'. "
-            "A driver before 580 needs '.[cuda12]' or 'jax[cuda12]' instead. If that is done, check the driver with nvidia-smi."
+            "A driver before 580 needs '.[cuda12]' or 'jax[cuda12]' instead. "
+            "If that is done, check the driver with nvidia-smi."
         )
 
 

@@ -106,7 +106,9 @@ class Trainer:
         if self.streams:
             hosts = {"process_index": jax.process_index(), "process_count": jax.process_count()}
             span = {"start": step, "stop": plan.steps}
-            self._batches = stream_batches(images, labels, seed=config.seed, batch_size=config.batch_size, **span, **hosts)
+            self._batches = stream_batches(
+                images, labels, seed=config.seed, batch_size=config.batch_size, **span, **hosts
+            )
         else:
             self.data = devices.put((np.asarray(images), labels))
         return_freed_memory()

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import tyro
 
 from scripts.benchmark import jobs, steps
+from scripts.markdown import header, line
 
 
 def main(
@@ -22,10 +23,9 @@ def main(
     image_size: int | None = None,
     rounds: int = 3,
     seconds: float = 0.3,
-    together: int | None = None,
-    second_python: Path | None = None,
     only_jobs: tuple[str, ...] = tuple(jobs.JOBS),
     subsets: bool = True,
+    compiled: bool = False,
     mnist: Path | None = None,
     images: Path | None = None,
     out: Path = Path("runs/benchmark"),
@@ -40,19 +40,17 @@ def main(
         image_size: a side to use instead of each model's own.
         rounds: how many turns each side takes.
         seconds: the length of a turn.
-        together: how many rows compile at once. By default, one for every three cores.
-        second_python: an interpreter with another version of JAX, under which our steps take their turns too.
         only_jobs: which whole jobs to time.
         subsets: whether the longer jobs run on a part of their data.
+        compiled: whether each job also runs as the tuned script under torch.compile.
         mnist: a folder of MNIST's four gzipped IDX files. Without it, its jobs are left out.
         images: 5,000 or more small images as train.csv, val.csv, train_images/ and val_images/. Likewise.
         out: the results' path, without a suffix.
     """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
     machine = json.loads(subprocess.check_output([sys.executable, "-m", "scripts.benchmark.jax_side"]))
-    cases = [*steps.cases(machine["device"], models, batch, image_size)]
+    cases = [*steps.cases(machine, models, batch, image_size)]
     cases = [case for case in cases if case.work in work and case.dtype in dtypes]
-    together = together or max(1, (os.cpu_count() or 1) // 3)
     out.parent.mkdir(parents=True, exist_ok=True)
 
     print(json.dumps(machine), flush=True)
@@ -61,22 +59,16 @@ def main(
 
     def report(table: ModuleType, results: Iterable[dict[str, Any]]) -> None:
         for number, row in enumerate(results):
-            header = ["", _line(table.HEADER), _line(["---"] * len(table.HEADER))] if number == 0 else []
-            print(*header, _line(table.cells(row)), sep="\n", flush=True)
+            added = ["", header(table.HEADER)] * (number == 0) + [line(table.cells(row))]
+            print(*added, sep="\n", flush=True)
             rows.append(row)
-            lines.extend([*header, _line(table.cells(row))])
+            lines.extend(added)
             Path(f"{out}.json").write_text(json.dumps({**machine, "rows": rows}, indent=1))
             Path(f"{out}.md").write_text("\n".join(lines) + "\n")
 
-    groups = (cases[start : start + together] for start in range(0, len(cases), together))
-    rate = machine["matrix_rate"]
-    report(steps, (row for group in groups for row in steps.measure(group, rounds, seconds, rate, second_python)))
+    report(steps, (steps.measure(case, rounds, seconds, machine["matrix_rate"]) for case in cases))
     if "job" in work:
-        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}, subsets))
-
-
-def _line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}, subsets, compiled))
 
 
 if __name__ == "__main__":

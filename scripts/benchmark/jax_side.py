@@ -1,4 +1,4 @@
-"""jaxvision's side of the step benchmark: the public train step and the public forward pass."""
+"""jaxvision's side of the step benchmark: the public train step and a `Classifier`'s forward pass."""
 
 import json
 import time
@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxvision as jv
-from jaxvision.layers.backend import jit
+from jaxvision.layers.backend import jit, training_dtype
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
 from jaxvision.training.devices import return_freed_memory
@@ -31,10 +31,8 @@ def prepare(case: Case, mode: str) -> Side:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
     if case.work == "infer":
-        variables, forward = jit(model.init)(key, images), jit(model.apply)
-        variables = jax.tree.map(lambda x: x.astype(case.dtype), variables)  # cast once, as on the other side
-        images = images.astype(case.dtype)
-        return Side(lambda: forward(variables, images), jax.block_until_ready, device_bytes, fresh_memory=True)
+        classifier = jv.Classifier(model, jit(model.init)(key, images))
+        return Side(lambda: classifier(images), jax.block_until_ready, device_bytes, fresh_memory=True)
 
     state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
     step = jv.make_train_step(model, optimizer)
@@ -75,4 +73,5 @@ def matrix_rate(dtype: str) -> float:
 
 if __name__ == "__main__":
     rates = {dtype: matrix_rate(dtype) for dtype in ("float32", "bfloat16")}
-    print(json.dumps({"device": jax.default_backend(), "kind": jax.devices()[0].device_kind, "matrix_rate": rates}))
+    machine = {"device": jax.default_backend(), "kind": jax.devices()[0].device_kind}
+    print(json.dumps(machine | {"training_dtype": training_dtype(), "matrix_rate": rates}))

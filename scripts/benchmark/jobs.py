@@ -20,6 +20,7 @@ JOBS = {
     "vgg16-finetune": ("images", "--recipe vgg16-finetune --epochs 1 --val-as-test"),
     "vit-stl10": ("images", "--recipe vit-stl10 --epochs 3 --val-as-test"),
     "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test"),
+    "resnet50": ("images", "--model resnet50 --epochs 3 --val-as-test"),
 }
 # The training and test images that the longer jobs are limited to.
 SUBSETS = {
@@ -27,21 +28,22 @@ SUBSETS = {
     "vgg16-finetune": (288, 64),
     "vit-stl10": (5000, 500),
     "vit-stl10-finetune": (768, 128),
+    "resnet50": (128, 32),
 }
 WITH_LOADER = ("lenet5", "vgg16-finetune")
+SCRIPTS = {"tuned": "Tuned", "compiled": "Compiled", "loader": "DataLoader"}
 HEADER = [
     "Job",
     "Ours s, cold / warm",
-    "Tuned script s",
-    "Ratio, cold / warm",
-    "DataLoader script s",
-    "Ratio, cold / warm",
+    *(f"{script} script s (ratio, cold / warm)" for script in SCRIPTS.values()),
     "Accuracy, ours / tuned",
     "Peak host MB, ours / tuned",
 ]
 
 
-def measure(names: tuple[str, ...], data: dict[str, Path | None], subsets: bool) -> Iterator[dict[str, Any]]:
+def measure(
+    names: tuple[str, ...], data: dict[str, Path | None], subsets: bool, compiled: bool
+) -> Iterator[dict[str, Any]]:
     """Ours with empty caches, the PyTorch scripts, then ours again. Pretrained weights must be downloaded already."""
     for name in names:
         kind, flags = JOBS[name]
@@ -54,7 +56,7 @@ def measure(names: tuple[str, ...], data: dict[str, Path | None], subsets: bool)
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
-            for style in ["tuned", "loader"] if name in WITH_LOADER else ["tuned"]:
+            for style in ["tuned"] + ["compiled"] * compiled + ["loader"] * (name in WITH_LOADER):
                 theirs = ["scripts.benchmark.torch_job", run / "train.json", style]
                 sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
             sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
@@ -79,17 +81,14 @@ def cells(row: dict[str, Any]) -> list[str]:
     sides = row["sides"]
     cold, warm = (sides[cache]["seconds"] for cache in ("cold", "warm"))
 
-    def against(style: str) -> list[str]:
-        if style not in sides:
-            return ["", ""]
-        seconds = sides[style]["seconds"]
-        return [f"{seconds:.1f}", f"{seconds / cold:.2f} / **{seconds / warm:.2f}**"]
+    def against(style: str) -> str:
+        seconds = sides.get(style, {}).get("seconds")
+        return f"{seconds:.1f} ({seconds / cold:.2f} / **{seconds / warm:.2f}**)" if seconds else ""
 
     return [
         row["job"],
         f"{cold:.1f} / {warm:.1f}",
-        *against("tuned"),
-        *against("loader"),
+        *map(against, SCRIPTS),
         f"{row['accuracy']:.2%} / {float(sides['tuned']['output']):.2%}",
         f"{sides['cold']['peak_bytes'] / 1e6:,.0f} / {sides['tuned']['peak_bytes'] / 1e6:,.0f}",
     ]

@@ -8,28 +8,28 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from jaxvision.cli.process import ALLOCATOR
 from scripts.benchmark.worker import TORCH_ALLOCATOR, Case
 
 Row = dict[str, Any]
-SECOND = "second"  # our side again, under another interpreter
 TRAINING_BATCH = {
     "cpu": {"lenet5": 64, "alexnet": 32, "vgg16": 4, "vit_b16": 4, "resnet50": 8},
     "gpu": {"lenet5": 128, "alexnet": 256, "vgg16": 64, "vit_b16": 128, "resnet50": 128},
 }
 
 
-def cases(device: str, models: tuple[str, ...], batch: int | None, image_size: int | None) -> Iterator[Case]:
-    """Every row. `batch` and `image_size` replace the standard sizes."""
-    dtypes = ("float32", "bfloat16") if device == "cpu" else ("bfloat16",)
+def cases(
+    machine: dict[str, Any], models: tuple[str, ...], batch: int | None, image_size: int | None
+) -> Iterator[Case]:
+    """Every row. `batch` and `image_size` replace the standard sizes. Inference is float32, as `predict` is."""
+    device = machine["device"]
     for model in models:
-        for dtype in dtypes:
+        for dtype in ("float32", "bfloat16") if device == "cpu" else (machine["training_dtype"],):
             yield Case("train", model, batch or TRAINING_BATCH[device].get(model, 32), dtype, device, image_size)
         for size in [batch] if batch else [1, 32]:
-            yield Case("infer", model, size, dtypes[0], device, image_size)
+            yield Case("infer", model, size, "float32", device, image_size)
 
 
 def modes(case: Case) -> list[str]:
@@ -37,31 +37,24 @@ def modes(case: Case) -> list[str]:
     return [*ours, *(["eager"] if case.device == "cpu" else []), "channels-last", "compile"]
 
 
-def measure(
-    group: list[Case], rounds: int, seconds: float, matrix_rate: dict[str, float], second_python: Path | None
-) -> Iterator[Row]:
-    """Prepares all sides of these rows at once, and times them only when all are idle."""
+def measure(case: Case, rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Row:
+    """The sides prepare one after another: each times kernels to choose among them, and needs the device to itself."""
     with ExitStack() as stack:
-        workers = {
-            case: {mode: stack.enter_context(_start(case, mode, sys.executable)) for mode in modes(case)}
-            for case in group
-        }
-        if second_python:
-            for case in group:
-                workers[case][SECOND] = stack.enter_context(_start(case, "jax", str(second_python)))
-        sides = {case: {mode: _reply(worker) for mode, worker in workers[case].items()} for case in group}
-        for case in group:
-            for _ in range(rounds):
-                for mode, worker in workers[case].items():
-                    print(seconds, file=worker.stdin, flush=True)
-                    reply = _reply(worker)
-                    sides[case][mode].setdefault("rates", []).append(reply["images_per_second"])
-                    sides[case][mode]["peak_bytes"] = reply["peak_bytes"]
-            yield _row(case, sides[case], matrix_rate)
+        workers, sides = {}, {}
+        for mode in modes(case):
+            workers[mode] = stack.enter_context(_start(case, mode))
+            sides[mode] = _reply(workers[mode])
+        for _ in range(rounds):
+            for mode, worker in workers.items():
+                print(seconds, file=worker.stdin, flush=True)
+                reply = _reply(worker)
+                sides[mode].setdefault("rates", []).append(reply["images_per_second"])
+                sides[mode]["peak_bytes"] = reply["peak_bytes"]
+    return _row(case, sides, matrix_rate)
 
 
-def _start(case: Case, mode: str, python: str) -> subprocess.Popen[str]:
-    command = [python, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
+def _start(case: Case, mode: str) -> subprocess.Popen[str]:
+    command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
     environment = {**os.environ, "GLIBC_TUNABLES": ALLOCATOR if mode.startswith("jax") else TORCH_ALLOCATOR}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -78,18 +71,14 @@ def _row(case: Case, sides: dict[str, Any], matrix_rate: dict[str, float]) -> Ro
     ours, theirs = (
         max((m for m in modes(case) if m.startswith("jax") == jax), key=rate.__getitem__) for jax in (True, False)
     )
-
-    def ratios(mode: str) -> list[float]:
-        return [a / b for a, b in zip(sides[mode]["rates"], sides[theirs]["rates"], strict=True)]
-
+    ratios = [a / b for a, b in zip(sides[ours]["rates"], sides[theirs]["rates"], strict=True)]
     limit = matrix_rate["float32" if ours == "jax-float32" else case.dtype] / sides[ours]["flops_per_image"]
     return {
         **asdict(case),
         "ours": ours,
         "theirs": theirs,
-        "ratio": statistics.median(ratios(ours)),
-        "spread": [min(ratios(ours)), max(ratios(ours))],
-        "second_ratio": statistics.median(ratios(SECOND)) if SECOND in sides else None,
+        "ratio": statistics.median(ratios),
+        "spread": [min(ratios), max(ratios)],
         "share_of_matrix_rate": rate[ours] / limit,
         "sides": {mode: {**side, "rate": rate[mode]} for mode, side in sides.items()},
     }
@@ -103,7 +92,6 @@ HEADER = [
     "Ours, images/s",
     "PyTorch, images/s",
     "Ratio (range)",
-    "Ratio, second JAX",
     "Share of matrix rate",
     "Peak MB, ours / PyTorch",
     "First step s, ours / PyTorch",
@@ -124,7 +112,6 @@ def cells(row: Row) -> list[str]:
         figure(ours["rate"]) + (" (float32)" if row["ours"] == "jax-float32" else ""),
         f"{figure(theirs['rate'])} ({row['theirs']})",
         "**{:.2f}** ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
-        f"{row['second_ratio']:.2f}" if row["second_ratio"] else "",
         f"{row['share_of_matrix_rate']:.0%}",
         f"{ours['peak_bytes'] / 1e6:,.0f} / {theirs['peak_bytes'] / 1e6:,.0f}",
         f"{ours['first_step_seconds']:.0f} / {theirs['first_step_seconds']:.0f}",

@@ -1,10 +1,10 @@
 """PyTorch's side of the job benchmark: repeats a jaxvision run from its train.json, and prints the test accuracy.
 
-    python -m scripts.benchmark.torch_job RUN/train.json tuned|loader
+    python -m scripts.benchmark.torch_job RUN/train.json tuned|compiled|loader
 
 "tuned" keeps the data in one tensor on the device and augments whole batches. "loader" is the usual `DataLoader` with
-torchvision's transforms. Both use channels-last, a fused optimiser and, on a GPU, bfloat16, where "tuned" also
-replays its step as a CUDA graph. Neither saves checkpoints or draws plots.
+torchvision's transforms. "compiled" is "tuned" under `torch.compile`. All use channels-last, a fused optimiser and the
+run's precision. On a GPU, all but "loader" replay their step as a CUDA graph. None saves checkpoints or draws plots.
 """
 
 import json
@@ -73,7 +73,7 @@ def main(plan: dict, style: str) -> float:
     run, saved = SimpleNamespace(**plan["config"]), plan["classifier"]
     torch.manual_seed(run.seed)
     torch.backends.cudnn.benchmark = True
-    feed = {"tuned": torch_data.Resident, "loader": torch_data.Loaded}[style]
+    feed = torch_data.Loaded if style == "loader" else torch_data.Resident
     batches: dict[str, torch_data.Feed] = {
         name: feed(split, run, saved["preprocess"], name == "train", DEVICE)
         for name, split in torch_data.splits(Path(run.data), plan["splits"]).items()
@@ -93,10 +93,12 @@ def main(plan: dict, style: str) -> float:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=run.dtype == "bfloat16", cache_enabled=False):
             return module(images).float()
 
+    training_logits = torch.compile(logits, dynamic=False) if style == "compiled" else logits
+
     def step(images: Tensor, labels: Tensor) -> None:
         module.zero_grad()
         images, labels = mix(train.finish(images), labels)
-        F.cross_entropy(logits(images), labels, label_smoothing=run.label_smoothing).backward()
+        F.cross_entropy(training_logits(images), labels, label_smoothing=run.label_smoothing).backward()
         if run.clip:
             nn.utils.clip_grad_norm_(module.parameters(), run.clip, foreach=True)
         for optimizer in chain:
@@ -108,7 +110,7 @@ def main(plan: dict, style: str) -> float:
         hits = [logits(feed.finish(images)).argmax(1) == labels for images, labels in feed()]
         return torch.cat(hits).float().mean().item()
 
-    replays = DEVICE == "cuda" and style == "tuned" and len(chain) == 1
+    replays = DEVICE == "cuda" and style != "loader" and len(chain) == 1
     advance = graphed_step(step, *next(train())) if replays else step
     for _ in range(run.epochs):
         module.train()

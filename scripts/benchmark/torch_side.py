@@ -24,8 +24,6 @@ def prepare(case: Case, mode: str) -> Side:
         labels = torch.randint(10, (case.batch,))
     if mode != "eager":
         module, images = module.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
-    if not train:
-        module, images = module.to(dtype), images.to(dtype)  # cast once, not on every call
 
     def loss(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):

@@ -22,16 +22,22 @@ def count_kernels(text: str) -> Kernels:
     """In optimised HLO, a transpose that moves nothing has become a bitcast, so each one that is left is real."""
     computations = {name: _INSTRUCTION.findall(body) for name, body in _COMPUTATION.findall(text)}
     fused = set(re.findall(r"(?:calls|to_apply)=%?([\w.-]+)", text))
-    generated, library, moved = 0, 0, []
-    for name in computations.keys() - fused:
-        for shape, operation, rest in computations[name]:
-            library += operation == "custom-call"
-            if operation in ("fusion", "copy", "transpose"):
-                callee = re.search(r"calls=%?([\w.-]+)", rest)
-                inside = computations[callee[1]] if callee else [(shape, operation, rest)]
-                generated += 1
-                moved.append(sum(_bytes(shape) for shape, operation, _ in inside if operation == "transpose"))
-    return Kernels(generated, library, sum(map(bool, moved)), sum(moved))
+
+    def opened(shape: str, operation: str, rest: str) -> list[tuple[str, str]]:
+        callee = re.search(r"calls=%?([\w.-]+)", rest)
+        return (
+            [part for inner in computations[callee[1]] for part in opened(*inner)] if callee else [(shape, operation)]
+        )
+
+    launched = [
+        opened(*instruction)
+        for name in computations.keys() - fused
+        for instruction in computations[name]
+        if instruction[1] in ("custom-call", "fusion", "copy", "transpose")
+    ]
+    generated = [parts for parts in launched if not {"custom-call", "convolution"} & {name for _, name in parts}]
+    moved = [sum(_bytes(shape) for shape, operation in parts if operation == "transpose") for parts in generated]
+    return Kernels(len(generated), len(launched) - len(generated), sum(map(bool, moved)), sum(moved))
 
 
 def _bytes(shape: str) -> int:

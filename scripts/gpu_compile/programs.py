@@ -24,7 +24,10 @@ def lower_all(name: str, card: Any, dtypes: Sequence[str], batch: int) -> Iterat
     """Each program's work, precision and batch, and the program. Evaluation and prediction are always float32."""
     model, devices = create_model(name), Devices([card])
     shape = (model.image_size, model.image_size, model.in_channels)
-    data = np.random.default_rng(0).integers(256, size=(2 * batch, *shape), dtype=np.uint8), np.arange(2 * batch) % CLASSES
+    data = (
+        np.random.default_rng(0).integers(256, size=(2 * batch, *shape), dtype=np.uint8),
+        np.arange(2 * batch) % CLASSES,
+    )
     for dtype in dtypes:
         plan, _ = new_plan(TrainConfig(model=name, dtype=dtype, batch_size=batch), None, data)  # type: ignore[arg-type]
         trainer = Trainer(plan, devices)
