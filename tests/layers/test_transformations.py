@@ -75,7 +75,7 @@ def test_the_gpu_path_computes_the_same_and_lowers_for_cuda(name, monkeypatch):
     finally:
         lowering.fastest.clear_cache()
         jv.layers.dense.project.clear_cache()
-    assert "inlineable" not in text
+    assert "inlineable" not in text and "LayoutConstraint" in text
     assert ("stablehlo.convolution" in text) == (name in ("alexnet", "resnet18"))
 
 

@@ -1,0 +1,70 @@
+"""What is decided by the machine: compiler options, precision and the card's memory."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from jaxvision.layers import backend
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def insert(capability="9.0", runtime="PJRT C API\ncuda 13000"):
+        client = SimpleNamespace(platform_version=runtime)
+        device = SimpleNamespace(platform="gpu", compute_capability=capability, client=client)
+        monkeypatch.setattr(backend, "device", lambda: device)
+
+    return insert
+
+
+def test_a_gpu_keeps_xlas_own_choice_of_cuda_graphs(card):
+    card()
+    assert backend.compiler_options() == {"xla_gpu_enable_triton_gemm": False}
+
+
+def test_the_users_flags_win(card, monkeypatch):
+    card()
+    jax.devices()  # XLA has read the variable before it changes
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer= --xla_gpu_enable_triton_gemm=true")
+    assert backend.compiler_options() == {}
+
+
+def test_an_option_that_xla_lacks_is_dropped(monkeypatch):
+    options = {"xla_from_another_year": True, "xla_cpu_prefer_vector_width": 256}
+    monkeypatch.setitem(backend.COMPILER_OPTIONS, backend.platform(), options)
+    assert backend.compiler_options() == {"xla_cpu_prefer_vector_width": 256}
+    assert backend.jit(lambda x: x + 1)(1) == 2
+
+
+def test_no_host_waits_for_another_to_tune_its_kernels(card, monkeypatch):
+    card()
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert backend.compiler_options()["xla_gpu_shard_autotuning"] is False
+
+
+@pytest.mark.parametrize(
+    ("machine", "dtype"),
+    [
+        (["7.0"], "float32"),
+        (["7.5"], "float32"),
+        (["8.0"], "bfloat16"),
+        (["12.0"], "bfloat16"),
+        (["gfx90a", "rocm 70000"], "float32"),
+    ],
+)
+def test_the_precision_suits_the_card(card, machine, dtype):
+    card(*machine)
+    assert backend.training_dtype() == dtype
+
+
+@pytest.mark.parametrize(("theirs", "seen"), [(None, ["false"]), ("true", [])])
+def test_beside_pytorch_jax_starts_without_claiming_the_card(monkeypatch, theirs, seen):
+    name, found = "XLA_PYTHON_CLIENT_PREALLOCATE", []
+    monkeypatch.setattr(os, "environ", {name: theirs} if theirs else {})
+    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch"))
+    monkeypatch.setattr(jax, "devices", lambda: found.append(os.environ[name]))
+    backend.leave_room_for_torch()
+    assert found == seen and os.environ.get(name) == theirs
