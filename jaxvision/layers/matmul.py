@@ -60,15 +60,16 @@ def _product(x: Float[Array, "m k"], kernel: Float[Array, "k n"]) -> Float[Array
     return a_b(x, kernel.astype(x.dtype))
 
 
-def _forward(x: CustomVJPPrimal, kernel: CustomVJPPrimal) -> tuple[Array, tuple[Array, Array | None]]:
-    return _product(x.value, kernel.value), (x.value, kernel.value if x.perturbed else None)
+def _forward(x: CustomVJPPrimal, kernel: CustomVJPPrimal) -> tuple[Array, tuple[Array, ...]]:
+    # Layers that share a trace share one structure of residuals, so a shape says whether `x` needs its gradient.
+    return _product(x.value, kernel.value), (x.value, kernel.value, jnp.zeros((0, int(x.perturbed))))
 
 
-def _backward(saved: tuple[Array, Array | None], g: Array) -> tuple[Array | None, Array]:
-    x, kernel = saved
+def _backward(saved: tuple[Array, ...], g: Array) -> tuple[Array | None, Array]:
+    x, kernel, wanted = saved
     x, g = fence((x, g.astype(x.dtype)))  # or XLA transposes `x` in the forward pass, and keeps both
     dx = None
-    if kernel is not None:
+    if wanted.shape[1]:
         # Unless this product provably precedes the optimiser's update, XLA copies the kernel on every step.
         dx, g = fence((a_bt(g, kernel.astype(x.dtype)), g))
         dx = dx.astype(x.dtype)
