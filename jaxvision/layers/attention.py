@@ -15,8 +15,6 @@ from jaxvision.layers.dropout import dropout
 from jaxvision.layers.matmul import a_b, a_bt, at_b
 
 Heads = Float[Array, "batch tokens heads size"]
-LANES = 4  # each adds to the time to compile
-LEAST_LANE = 4_000_000  # multiplications in a product that repays handing it to another core
 
 
 class SelfAttention(nn.Module):
@@ -43,8 +41,7 @@ class SelfAttention(nn.Module):
         if fused and _cudnn_takes(q, k):
             y = _flash_attention(q, k, v)
         elif fused and platform() == "cpu":
-            # Several devices already work side by side, and lanes would cut across their shares of the batch.
-            y = _in_lanes(q, k, v) if jax.device_count("cpu") == 1 else lean_attention(q, k, v)
+            y = lean_attention(q, k, v)
         else:
             weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
             if not self.is_initializing():
@@ -59,15 +56,6 @@ def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) 
     scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
     where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
     return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
-
-
-@jax.jit
-def _in_lanes(q: Heads, k: Heads, v: Heads) -> Heads:
-    """jax 0.10 runs a batch of small products on one core, but independent operations side by side."""
-    axis = 0 if len(q) > q.shape[2] else 2  # the images or the heads
-    lanes = max(1, min(LANES, q.shape[axis], q.size * k.shape[1] // LEAST_LANE))
-    parts = zip(*(jnp.array_split(x, lanes, axis) for x in (q, k, v)), strict=True)
-    return jnp.concatenate([lean_attention(*part) for part in parts], axis)
 
 
 @jax.custom_vjp

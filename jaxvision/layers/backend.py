@@ -78,8 +78,8 @@ _barrier = jax.jit(jax.lax.optimization_barrier)
 def fence[Tree](arrays: Tree) -> Tree:
     """The identity, across which XLA's CPU back end neither fuses nor reorders. It copies nothing.
 
-    Left alone, XLA fuses a gather's producer into it and so computes each value once per reader. jax 0.10 drops
-    a bare optimisation barrier before it fuses, but keeps a call that is marked as not to be inlined.
+    Left alone, XLA fuses a gather's producer into it and so computes each value once per reader. Steps are a few
+    percent faster with the barrier in a call that is not inlined than with a bare one.
     """
     if platform() != "cpu":
         return arrays

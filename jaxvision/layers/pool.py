@@ -10,7 +10,7 @@ from einops import rearrange, repeat
 from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence, row_major
+from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence, is_ampere_or_later, platform
 from jaxvision.layers.windows import Windows, take
 
 
@@ -58,12 +58,17 @@ def _max_forward(x: Array, windows: Windows) -> tuple[Array, Int8[Array, "batch 
 @partial(jax.jit, static_argnums=0)
 def _max_backward(windows: Windows, winner: Array, g: Array) -> tuple[Array]:
     """Each pixel asks the windows that cover it whether it won, which needs no scatter."""
+    if platform() == "gpu" and not (g.dtype.itemsize == 2 and is_ampere_or_later()):
+        # cuDNN has the channels first here, and XLA would transpose around every gather. Padding takes any order.
+        blank = jnp.zeros((len(g), *windows.image, g.shape[-1]), g.dtype)
+        _, spread = jax.vjp(partial(_places, windows=windows), blank)
+        return spread([jnp.where(winner == place, g, 0) for place in range(windows.size**2)])
     winner, g = fence((winner, g))
     shares = (
         jnp.where(take(winner, window.clip(0)) == place.astype(np.int8)[None, ..., None], take(g, window.clip(0)), 0)
         for place, window in windows.covers()
     )
-    return (row_major(reduce(jnp.add, shares)),)
+    return (reduce(jnp.add, shares),)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -183,14 +183,6 @@ def test_attention(batch, tokens, heads, size, queries):
     assert max(errors(fast, plain, *attention_inputs(batch, tokens, heads * size))) < 1e-12
 
 
-@pytest.mark.parametrize(("batch", "heads", "lanes"), [(5, 2, 4), (1, 3, 3)])
-def test_attention_in_uneven_lanes_of_images_or_heads(batch, heads, lanes):
-    args = attention_inputs(batch, 257, heads * 64)
-    fast, plain = (partial(attention, fast, heads, None) for fast in (True, False))
-    assert str(jax.make_jaxpr(fast)(*args)).count("name=lean_attention") == lanes
-    assert max(errors(fast, plain, *args)) < 1e-12
-
-
 def test_attention_keeps_its_dtype_and_survives_scores_that_would_overflow():
     x, params = attention_inputs(2, 17, 16, np.float32)
     fast, plain = (partial(attention, fast, 2, None) for fast in (True, False))

@@ -74,7 +74,7 @@ def test_the_gpu_path_computes_the_same_and_lowers_for_cuda(name, monkeypatch):
         return jax.jit(jax.value_and_grad(lambda v: jnp.sin(model.apply(v, images)).sum()))
 
     expected = run(model.clone(fast=False))(variables)
-    for module in ("attention", "backend", "im2col", "lowering", "matmul", "norm"):
+    for module in ("attention", "backend", "im2col", "lowering", "matmul", "norm", "pool"):
         monkeypatch.setattr(f"jaxvision.layers.{module}.platform", lambda: "gpu")
     try:
         with jax.default_device(jax.devices()[0]):  # part of every trace's cache key, so none of these is reused
