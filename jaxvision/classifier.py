@@ -1,6 +1,5 @@
 """A model together with its weights, its preprocessing and its class names."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,10 +14,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision.convert.saved import carry_membership, make_config, write_model
-from jaxvision.data.decode import find_images, load_images
+from jaxvision.data.decode import REPLACE, Picture, each_picture, title, try_images, unusable
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, not_finite
-from jaxvision.files import PathLike, refuse_existing
+from jaxvision.files import PathLike, expanded, refuse_existing
 from jaxvision.layers import backend
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
@@ -89,34 +88,47 @@ class Classifier:
             )
         return self.preprocess
 
-    def predict(self, paths: PathLike | Iterable[PathLike], top_k: int = 5) -> list[Prediction]:
-        """The likeliest classes for each image file, and for each image in a folder.
+    def predict(self, paths: Picture | Iterable[Picture], top_k: int = 5) -> list[Prediction]:
+        """The likeliest classes of each image: files, folders of them, PIL images, encoded bytes or uint8 arrays.
 
         Each entry is `{"path", "top": [{"index", "label", "probability"}]}`. A nameless class is labelled by its index.
         """
         return list(self.predictions(paths, top_k))
 
-    def predictions(self, paths: PathLike | Iterable[PathLike], top_k: int = 5) -> Iterator[Prediction]:
-        """`predict`, one image at a time. The next batch is decoded while the model works on this one."""
+    def predictions(self, paths: Picture | Iterable[Picture], top_k: int = 5) -> Iterator[Prediction]:
+        """`predict`, one image at a time. Unusable images are passed over, and one error at the end names them."""
         preprocess = self.require_preprocess()
         if top_k < 1:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
-        files = find_images([paths] if isinstance(paths, str | os.PathLike) else list(paths))
-        size = inference_batch_size(len(files), preprocess.size)
+        pictures, broken = each_picture(paths), []
+        size = inference_batch_size(len(pictures), preprocess.size)
         forward, variables = self._compiled("__call__", preprocess, False), jax.device_put(self.variables)
-        with ThreadPoolExecutor(1) as decoder:
-            upcoming = decoder.submit(load_images, files[:size], preprocess)
-            for start in range(0, len(files), size):
-                images = upcoming.result()
-                if following := files[start + size : start + 2 * size]:
-                    upcoming = decoder.submit(load_images, following, preprocess)
+        with ThreadPoolExecutor(1) as decoder:  # it works on the next batch while the model has this one
+            upcoming = decoder.submit(try_images, pictures[:size], preprocess)
+            for start in range(0, len(pictures), size):
+                images, faults = upcoming.result()
+                if following := pictures[start + size : start + 2 * size]:
+                    upcoming = decoder.submit(try_images, following, preprocess)
                 logits = forward(variables, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3))
-                for file, row in zip(files[start : start + size], np.asarray(logits, np.float64), strict=False):
-                    yield {"path": str(file), "top": self._likeliest(row, top_k)}
+                labels = self.labels(logits.shape[-1])
+                for row, scores in enumerate(np.asarray(class_logits(logits), np.float64)[: len(images)]):
+                    path = title(pictures[start + row], start + row)
+                    if row in faults:
+                        broken.append(f"{path}: {faults[row]}")
+                    else:
+                        yield {"path": path, "top": _likeliest(scores, labels, top_k)}
+        if broken:
+            raise unusable(broken, REPLACE)
+
+    def labels(self, outputs: int) -> Sequence[str]:
+        """The classes of a head with so many outputs. A single output tells two apart, and speaks for the second."""
+        self._check_class_count(outputs)
+        names = self.class_names or [str(index) for index in range(max(outputs, 2))]
+        return [f"not {names[0]}", names[0]] if len(names) == 1 else names
 
     def save(self, folder: PathLike, overwrite: bool = False) -> None:
         """Writes `model.safetensors` and `config.json`. With `overwrite`, the folder's other files stay as they are."""
-        folder = Path(folder).expanduser()
+        folder = expanded(folder)
         if folder.is_file():
             raise InputError(f"{folder} already exists as a file, and a saved model is a folder. Choose another name.")
         if not overwrite:
@@ -130,10 +142,17 @@ class Classifier:
             raise InputError(
                 f"Images must be preprocessed floats, not {images.dtype}. Pass them through classifier.preprocess."
             )
+        if images.ndim == 4 and not len(images):
+            one = jax.ShapeDtypeStruct((1, *images.shape[1:]), images.dtype)
+            result = jax.eval_shape(partial(self._apply, method), one)
+            return jnp.zeros((0, *result.shape[1:]), result.dtype)
         # Inside a caller's `jit` even constant images become a tracer here.
         inputs = self.variables, jax.device_put(images)
         nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
         return self._compiled(method, None, nested)(*inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     @cached_property
     def _compiled(self) -> Callable[[str, Preprocess | None, bool], Any]:
@@ -142,21 +161,25 @@ class Classifier:
         return partial(_shared_program, self.model) if ours else cache(partial(_program, self.model))
 
     def _check_class_count(self, count: int) -> None:
-        if self.class_names is not None and len(self.class_names) != count:
+        if self.class_names is not None and len(self.class_names) not in (count, max(count, 2)):
             raise InputError(
                 f"There are {len(self.class_names)} class names for a head of {count} classes. Give one name for "
                 "each class, or ask for a new head with --num-classes (in Python, num_classes=)."
             )
 
-    def _likeliest(self, logits: Float[np.ndarray, " classes"], count: int) -> list[Guess]:
-        self._check_class_count(len(logits))
-        if not np.isfinite(logits).all():
-            raise not_finite()
-        weights = np.exp(logits - logits.max())
-        probabilities = weights / weights.sum()
-        names: Sequence[Any] = self.class_names or range(len(logits))
-        best = np.argsort(-logits, kind="stable")[:count].tolist()
-        return [{"index": i, "label": str(names[i]), "probability": float(probabilities[i])} for i in best]
+
+def class_logits(logits: Float[Array, "batch outputs"]) -> Float[Array, "batch classes"]:
+    """A logit for each class. A single output `z` becomes `[0, z]`, whose softmax is its sigmoid."""
+    return jnp.pad(logits, [(0, 0), (1, 0)]) if logits.shape[-1] == 1 else logits
+
+
+def _likeliest(logits: Float[np.ndarray, " classes"], labels: Sequence[str], count: int) -> list[Guess]:
+    if not np.isfinite(logits).all():
+        raise not_finite()
+    weights = np.exp(logits - logits.max())
+    probabilities = weights / weights.sum()
+    best = np.argsort(-logits, kind="stable")[:count].tolist()
+    return [{"index": i, "label": labels[i], "probability": float(probabilities[i])} for i in best]
 
 
 def forward_function(model: nn.Module, method: str, preprocess: Preprocess | None) -> Callable[[Variables, Any], Array]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxvision.classifier import Classifier
+from jaxvision.classifier import Classifier, class_logits
 from jaxvision.data.decode import Picture, load_images
 from jaxvision.errors import InputError, not_finite, unknown
 from jaxvision.layers import backend
@@ -41,13 +41,13 @@ def explain(
     rollout = isinstance(model, ViT)
     if rollout and (label, stage) != (None, None):
         raise InputError("A ViT's attention rollout is the same for every class. Leave out --label and --stage.")
-    names = classifier.class_names or [str(index) for index in range(model.num_classes)]
+    names = classifier.labels(model.num_classes)
     chosen = None if label is None else _class_index(label, names)
     stage = None if rollout else cam_stage(model, stage)
 
     def program(variables: Variables, pixels: Array) -> tuple[Array, Array, Array, Array]:
         images = preprocess(pixels)
-        logits = record_stages(model, variables, images)["head"]
+        logits = class_logits(record_stages(model, variables, images)["head"])
         classes = logits.argmax(-1) if chosen is None else jnp.array([chosen])
         if isinstance(model, ViT):
             heat = attention_rollout(model, variables, images)
@@ -77,6 +77,7 @@ def grad_cam(
     def score(maps: Array) -> Array:
         with replace_stage(stage, lambda _: maps):
             logits: Any = model.apply(variables, images)
+        logits = jnp.concatenate([-logits, logits], 1) if model.num_classes == 1 else logits
         return jnp.take_along_axis(logits, classes[:, None], axis=1).sum()
 
     maps = record_stages(model, variables, images)[stage]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from jaxvision.classifier import Classifier, forward_function
 from jaxvision.convert.saved import dump_config, make_config
 from jaxvision.errors import InputError, not_finite
-from jaxvision.files import PathLike, atomic, refuse_existing
+from jaxvision.files import PathLike, atomic, expanded, refuse_ending, refuse_existing
 from jaxvision.models.network import Network
 
 PLATFORMS = ("cpu", "cuda")
@@ -22,7 +23,8 @@ BOUND = 1e-4
 
 def export_files(path: PathLike, overwrite: bool = False) -> tuple[Path, Path]:
     """The artefact and the JSON file beside it. Refuses to replace either unasked, and ever to replace a folder."""
-    files = Path(path), Path(f"{Path(path)}.json")
+    files = expanded(path), Path(f"{expanded(path)}.json")
+    refuse_ending(files[0], "a jax.export file, such as model.jax")
     for file in files:
         if file.is_dir():
             raise InputError(f"{file} already exists as a folder. Name a file, such as {file / 'model.jax'}.")
@@ -50,7 +52,12 @@ def export(classifier: Classifier, path: PathLike, overwrite: bool = False) -> f
     shape = (preprocess.side, preprocess.side, preprocess.channels)
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
     config = make_config(classifier.model, preprocess, classifier.class_names)
-    about = {"input": {"dtype": "uint8", "shape": ["batch", *shape]}, "output": "logits", "platforms": PLATFORMS}
+    about: dict[str, Any] = {
+        "input": {"dtype": "uint8", "shape": ["batch", *shape]},
+        "output": "logits",
+        "platforms": PLATFORMS,
+    }
+    about["jax_version"] = jax.__version__  # a JAX that is over three weeks older may not read the file
     with atomic(sidecar) as sidecar_draft, atomic(artefact) as artefact_draft:
         sidecar_draft.write_text(dump_config(about | config))
         artefact_draft.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize())

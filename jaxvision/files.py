@@ -1,8 +1,9 @@
 """Where caches live, and writes that either finish or leave no trace."""
 
+import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +12,33 @@ from platformdirs import user_cache_path
 from jaxvision.errors import InputError
 
 PathLike = str | os.PathLike[str]
+# Endings that promise a format.
+_FORMATS = (
+    *(".onnx", ".ort", ".tflite", ".pb", ".h5", ".hdf5", ".keras", ".mlmodel", ".mlpackage", ".engine", ".trt"),
+    *(".gguf", ".npz", ".npy", ".pkl", ".pickle", ".msgpack", ".json", ".xml", ".zip", ".py"),
+    *(".pt2", ".pte", ".ptl", ".torchscript", ".pt", ".pth", ".ckpt", ".safetensors"),
+)
+
+
+def expanded(path: PathLike) -> Path:
+    """`path` with `~` spelt out. A shell leaves it alone in `--out=~/run`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises for an unknown user)
+
+
+def refuse_ending(path: Path, written: str, fitting: Collection[str] = ()) -> None:
+    """Refuses a name whose ending promises another format than the one `written`."""
+    if (ending := path.suffix.lower()) in _FORMATS and path.suffix not in fitting:
+        raise InputError(f"{path} ends in {ending}, but this command writes {written}. Choose another name.")
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether jaxvision started a run here. Other programs write a `train.json` too."""
+    try:
+        with (folder / "train.json").open("rb") as file:
+            record = json.loads(file.read(1 << 24))
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and record.keys() >= {"format_version", "config", "data_fingerprint"}
 
 
 def cache_folder(name: str) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pickle
 from pathlib import Path
 
 import flax.linen as nn
@@ -141,6 +142,32 @@ def test_predictions_keep_their_order_across_padded_batches(vit, photos, monkeyp
         np.testing.assert_allclose([guess["probability"] for guess in entry["top"]], np.sort(row)[::-1], atol=1e-5)
 
 
+def test_predict_takes_images_in_any_form(vit, photos):
+    folder, pixels = photos
+    expected = [prediction["top"] for prediction in vit.predict(folder)]
+    encoded = [(folder / f"{number}.png").read_bytes() for number in range(5)]
+    for images in pixels, list(pixels), encoded, map(Image.fromarray, pixels):
+        assert [prediction["top"] for prediction in vit.predict(images)] == expected
+    for one in pixels[0], encoded[0], Image.fromarray(pixels[0]):
+        assert vit.predict(one) == [{"path": "image 0", "top": vit.predict(folder / "0.png")[0]["top"]}]
+    with pytest.raises(jv.InputError, match=r"not uint8 \[height, width, channels"):
+        vit.predict(pixels[0].transpose(2, 0, 1))
+
+
+def test_an_empty_batch_and_pickling(vit):
+    images = images_for(vit.model)
+    assert vit.predict([]) == [] and vit(images[:0]).shape == (0, 5) and vit.features(images[:0]).shape == (0, 16)
+    assert np.array_equal(vit(images), pickle.loads(pickle.dumps(vit))(images))
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_one_broken_file_costs_no_other_prediction(cli, folder, photos, tmp_path, flags):
+    (tmp_path / "cut.png").write_bytes((photos[0] / "0.png").read_bytes()[:60])
+    done = cli("predict", folder, tmp_path / "cut.png", photos[0], *flags)
+    assert done.returncode == 2 and "cut.png: it is damaged" in done.stderr
+    assert done.stdout.count(".png") == 5 and "cut.png" not in done.stdout
+
+
 def test_damaged_weights_give_no_prediction(vit, photos):
     broken = dataclasses.replace(vit, variables=jax.tree.map(lambda leaf: leaf * np.nan, vit.variables))
     with pytest.raises(jv.InputError, match="not finite"):
@@ -202,7 +229,11 @@ def test_flags_supply_what_a_bare_file_lacks(cli, vit, tmp_path, photos):
     write_safetensors(file := tmp_path / "bare.safetensors", random_state(vit.model))
     (tmp_path / "names.txt").write_text("\r\n".join(NAMES) + "\r\n", "utf-8-sig")
     command = ["predict", file, photos[0], "--json"]
-    for asked, answer in (("--num-heads", ["--option", "num_heads=2"]), ("--mean", ["--mean", 0.5, "--std", 0.25])):
+    for asked, answer in (
+        ("--model vit_b16", ["--model", "vit_b16", "--option", "depth=2"]),
+        ("num_heads", ["--num-heads", 2]),
+        ("--mean", ["--mean", 0.5, "--std", 0.25]),
+    ):
         result = cli(*command)
         assert (result.returncode, result.stdout, asked in result.stderr) == (2, "", True)
         command += answer

@@ -18,6 +18,8 @@ class Flags(WeightsFlags):
     """A folder; for --to torch, a .pt or .safetensors file."""
     to: Literal["jax", "torch", "timm"] = "jax"
     """A saved model, a state dict for torch_ref and torchvision, or a folder for timm."""
+    new_head: bool = False
+    """Replace the head, however many layers it has, by a new and untrained one."""
     overwrite: bool = False
     """Replace the model files at DEST."""
 
@@ -28,5 +30,5 @@ def run(flags: Flags) -> None:
 
     check_destination(flags.destination, flags.to, flags.overwrite)  # before any download
     save = {"jax": Classifier.save, "torch": save_torch, "timm": save_timm}[flags.to]
-    save(flags.load(), flags.destination, flags.overwrite)
+    save(flags.load(flags.new_head), flags.destination, flags.overwrite)
     print(f"Wrote {printable(str(flags.destination))}")

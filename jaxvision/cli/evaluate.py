@@ -14,9 +14,9 @@ class Flags(WeightsFlags):
     """Scores a model on a data set."""
 
     data: str
-    """digits, a TensorFlow Datasets name, or a folder."""
+    """digits, a TensorFlow Datasets name, a folder, a table or an archive."""
     split: Literal["train", "val", "test", "all"] | None = None
-    """By default test, else val, else every image that the model's run did not train on."""
+    """By default test, else val, else every image. Only train and all count images that the model trained on."""
     limit: int | None = None
     """Score only the first N examples."""
     skip_broken: bool = False

@@ -50,7 +50,7 @@ def run(flags: Flags) -> None:
     found = explain(classifier, flags.image, flags.label, flags.stage)
     if not np.any(found.heat):
         log.warning("No region speaks for this class, so the map is blank. Try an earlier --stage.")
-    names = classifier.class_names or [found.label]
+    names = classifier.labels(classifier.model.num_classes)
     with legible(names) as drawn:
         title = f"{caption(drawn[names.index(found.label)], 34)}: {found.probability:.1%}"
         save_heat_map(out, found.image, found.heat, (title, found.method))

@@ -20,7 +20,7 @@ class Flags:
     """Count, measure and check a data set. The exit status is 1 if an image is missing or broken."""
 
     data: Positional[str]
-    """digits, a TensorFlow Datasets name, a folder or a CSV file."""
+    """digits, a TensorFlow Datasets name, a folder, a table or an archive."""
     out: Path | None = None
     """Where to draw the labelled sample grid; by default, in the cache folder."""
     overwrite: bool = False
@@ -40,6 +40,8 @@ def run(flags: Flags) -> int:
     if flags.out and not flags.overwrite:
         refuse_existing(flags.out)
     dataset = open_dataset(flags.data)
+    if not flags.json:
+        print(*map(printable, dataset.reading), sep="\n  ", end="\n\n", flush=True)
     found, usable = survey(dataset)
     grid = None
     if shown := usable.by_turns(40):
@@ -47,12 +49,12 @@ def run(flags: Flags) -> int:
         grid = flags.out or cache_folder("samples") / f"{dataset.fingerprint}.png"
         side = min(160, max(found.sizes[0][:2]))
         pictures = [shown.pool.picture(row) for row in shown.rows]
-        images = load_images(pictures, Preprocess(side, (0, 0, 0), (1, 1, 1), resize=side))
+        images = load_images(pictures, Preprocess(side, (0, 0, 0), (1, 1, 1)))
         with legible(dataset.class_names) as names:
             save_grid(grid, images, [names[label] for label in shown.labels], title=Path(dataset.name).name)
     if flags.json:
         about = {"classes": dataset.class_names, "held_out": dataset.held_out, "grid": grid and str(grid)}
-        print(json.dumps(about | asdict(found)))
+        print(json.dumps({"reading": dataset.reading} | about | asdict(found)))
     else:
         print("\n".join(map(printable, _report(dataset, found, grid))))
     return 1 if found.broken else 0
@@ -67,8 +69,6 @@ def _report(dataset: "Dataset", found: "Survey", grid: Path | None) -> list[str]
     lines = [row(list(found.counts), "class")]
     lines += [row([split[name] for split in counts], name) for name in dict.fromkeys(dataset.class_names)]
     lines += [row([sum(split.values()) for split in counts], "(all)"), ""]
-    if dataset.held_out and "val" in found.counts:
-        lines.append("Validation: held out of the training images")
     if found.sizes:
         widths, heights, _ = zip(*found.sizes, strict=True)
         common = ", ".join(f"{width} x {height} ({count:,})" for width, height, count in found.sizes[:3])

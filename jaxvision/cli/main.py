@@ -8,11 +8,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.errors import InputError
+from jaxvision.files import expanded
 from jaxvision.reports.text import printable
 
 # Each is a module of this package with a dataclass `Flags` and a function `run(flags)`, which may return an
@@ -50,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with short_messages(f"jaxvision {name}"):
         flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
         set_up_process()
-        status = command.run(flags)
+        paths = {name: expanded(value) for name, value in vars(flags).items() if isinstance(value, Path)}
+        status = command.run(replace(flags, **paths))
     sys.exit(status or 0)
 
 

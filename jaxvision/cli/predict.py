@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -32,7 +32,12 @@ def run(flags: Flags) -> None:
     warn_of_idle_gpu()
     predictions = flags.load().predictions(flags.paths, flags.top_k)
     if flags.json:
-        print(json.dumps(list(predictions), indent=1))
+        done: list[Any] = []
+        try:
+            done.extend(predictions)
+        finally:  # the error for a broken file comes after the others' results
+            if done:
+                print(json.dumps(done, indent=1))
         return
     for prediction in predictions:
         print(printable(prediction["path"]))

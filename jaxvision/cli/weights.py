@@ -2,15 +2,16 @@
 
 import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
 from jaxvision.errors import InputError
+from jaxvision.files import expanded
 
 if TYPE_CHECKING:
     from jaxvision.classifier import Classifier
+    from jaxvision.porting.loading import NewHead
 
 OPTIONS = ("num_classes", "in_channels", "image_size", "num_heads", "eps", "pool", "activation", "attention_scaling")
 
@@ -20,9 +21,9 @@ class SourceFlags:
     """What a source of weights may not reveal, and what to change on loading."""
 
     model: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """The model that the weights belong to. Its defaults settle what they do not show."""
+    """The model that the weights belong to. A file without a config needs this or --module."""
     num_classes: int | None = None
-    """Another count than the weights' gives a new, untrained head."""
+    """convert: another count than the weights' gives a new, untrained head."""
     in_channels: int | None = None
     """1 or 3. The first convolution is adapted."""
     image_size: int | None = None
@@ -67,14 +68,13 @@ class SourceFlags:
 
     def load_from(self, source: str, **options: Any) -> "Classifier":
         """`jaxvision.load` with these flags. `options` are further keyword arguments for it."""
-        from jaxvision.convert.documents import parse_json
         from jaxvision.porting import load
 
         given = self.options()
         if self.module:
             from jaxvision.porting.script import build_module
 
-            given["module"] = build_module(self.module, parse_json(self.module_args, "--module-args"))
+            given["module"] = build_module(self.module, self.module_args)
         given |= {"model": self.model, "subtree": self.subtree, "preprocess": self.preprocess}
         given["class_names"] = self._names()
         return self._with_preprocess(load(source, **given | options))
@@ -85,7 +85,7 @@ class SourceFlags:
         if "," in self.class_names:
             return [name.strip() for name in self.class_names.split(",") if name.strip()]
         try:
-            text = Path(self.class_names).read_text("utf-8-sig")
+            text = expanded(self.class_names).read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{self.class_names} is not UTF-8 text. Save it as UTF-8, one name a line.") from error
         return [line.strip() for line in text.strip().splitlines()]
@@ -114,8 +114,8 @@ class WeightsFlags(SourceFlags):
     weights: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="W")]
     """A saved model, run folder, checkpoint file, Hugging Face id or torchvision:NAME."""
 
-    def load(self, **options: Any) -> "Classifier":
-        return self.load_from(self.weights, **options)
+    def load(self, new_head: "NewHead" = "never") -> "Classifier":
+        return self.load_from(self.weights, new_head=new_head)
 
 
 def parse_option(text: str) -> tuple[str, Any]:

@@ -1,7 +1,7 @@
 """What a source says about its weights, and checks for reading that from its config."""
 
+import re
 from dataclasses import dataclass, field
-from importlib.resources import files
 from typing import Any
 
 from jaxvision.data.preprocess import Preprocess
@@ -17,11 +17,8 @@ class Description:
     preprocess: Preprocess | None = None
     class_names: list[str] | None = None
     renames: dict[str, str] = field(default_factory=dict)  # keys that only this config explains
-
-
-def imagenet_names() -> list[str]:
-    """The 1,000 classes of ILSVRC-2012, each by its first WordNet name, in the order that every library uses."""
-    return files(__package__).joinpath("imagenet.txt").read_text("utf-8").splitlines()
+    image_size: int | None = None  # at which the source runs these weights, if they are stored for another
+    unported: str = ""  # a setting of the source's training that our model lacks
 
 
 def require(settings: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
@@ -29,6 +26,16 @@ def require(settings: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> 
     for name, values in supported.items():
         if settings.get(name) is not None and settings[name] not in values:
             raise unsupported(name, settings[name], values)
+
+
+def refuse_unknown(settings: dict[str, Any], known: re.Pattern[str]) -> None:
+    """Any setting might change the function, so one that is neither read nor known to be harmless is refused."""
+    for name, value in settings.items():
+        if value is not None and not known.fullmatch(name):
+            raise InputError(
+                f"Its config has {name:.80}={value!r:.80}, a setting that jaxvision does not know. If the model does "
+                "not depend on it, delete it from a copy of the config. Or pass the live module to from_torch."
+            )
 
 
 def unsupported(name: str, value: Any, values: Any = ()) -> InputError:

@@ -263,6 +263,8 @@ def _stored(record: Record, storage: Callable[[str], bytes]) -> Stored:
         return Stored((), partial(_refuse, record.name.rpartition("._rebuild_")[2]))
     (_, storage_class, key, _, _, *view), offset, shape, strides = (record.state or record.args)[:4]
     shape = shape.args[0] if isinstance(shape, Record) else shape  # a torch.Size
+    # PyTorch puts off some negations, and saves the numbers as they were with a mark.
+    negated = any(isinstance(marks, dict) and marks.get("neg") is True for marks in record.args[6:7])
     offset += view[0][1] if view and view[0] else 0  # the older format may name a slice of a storage
     if not all(type(n) is int and 0 <= n < 1 << 48 for n in (offset, *shape, *strides)) or len(shape) > 32:
         raise ValueError("a tensor has an impossible shape")
@@ -270,9 +272,9 @@ def _stored(record: Record, storage: Callable[[str], bytes]) -> Stored:
     def read() -> np.ndarray:
         with _reporting_damage():
             dtype = _dtype(storage_class)  # NumPy checks that the view stays inside the buffer
-            return np.ndarray(
-                shape, dtype, storage(key), offset * dtype.itemsize, [n * dtype.itemsize for n in strides]
-            )
+            size = dtype.itemsize
+            values = np.ndarray(shape, dtype, storage(key), offset * size, [n * size for n in strides])
+            return np.asarray(-values) if negated else values
 
     return Stored(tuple(shape), read)
 

@@ -11,19 +11,32 @@ from jaxvision.convert.arrays import State, on_device, refuse_integers
 from jaxvision.convert.attention import CONVENTIONS, looks_like_vit, match_own_vit, standardise
 from jaxvision.convert.chains import match_chain
 from jaxvision.convert.checkpoints import drop_bookkeeping
+from jaxvision.convert.heads import adopt_head
 from jaxvision.convert.layouts import BLOCK, Layout, from_layout
 from jaxvision.convert.matching import USE_MODULE, Match, shape_of
 from jaxvision.convert.tables import check_shapes, layer_table, to_variables, torch_shapes
+from jaxvision.convert.variants import refuse_marked, refuse_other_resnet
 from jaxvision.errors import InputError, some
-from jaxvision.models import MODELS, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
+from jaxvision.models import MODELS, VGG, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
 REGULARISERS = ("dropout", "attention_dropout", "drop_path")  # rates that change nothing in evaluation
+WAIVE = (
+    "That changes no prediction. To load it regardless, state the rates to train with: --option dropout=0, or for a "
+    "ResNet --option drop_path=0 (in Python, keyword arguments)."
+)
 # By width and depth, as torchvision, timm and transformers all have them. ViT-H breaks the rule of 64 per head.
 STANDARD_HEADS = {(192, 12): 3, (384, 12): 6, (768, 12): 12, (1024, 24): 16, (1280, 32): 16}
 UNSHOWN = {LeNet: ("activation", "pool", "padding"), AlexNet: ("variant", "lrn"), ViT: ("num_heads", "eps", "pool")}
-FLAGS = ("image_size", "num_heads", "eps", "pool", "activation", "attention_scaling")
+# What a model's name stands for, and no key or shape can show.
+ASSUMED = {
+    LeNet: "that every convolution has stride 1",
+    AlexNet: "ReLU, the standard strides and 3x3 max pools",
+    VGG: "ReLU, convolutions padded by 1, and 2x2 max pools that round down",
+    ViT: "pre-norm blocks with the exact GELU and standard attention",
+    ResNet: "ReLU, a max pool after the stem, plain strides on the 3x3 convolutions, and no dilation",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ def match(state: State, name: str | None, options: dict[str, Any], *, traced: bo
     """Finds the family and renames the tensors. `traced` says that they are in the order of the forward pass."""
     notes: list[str] = []
     state = drop_bookkeeping(state, notes)
+    refuse_marked(state)
     refuse_integers(state)
     if traced:  # a dense layer that ran without a bias equals one with a bias of zeros
         dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
@@ -73,7 +87,9 @@ def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
     head = layer_table(found.family())["head"]
     state, headless = found.state, head + "weight" not in found.state
     if headless or "num_classes" not in options:
-        settled["num_classes"] = 1 if headless else shape_of(state, head + "weight", 2)[0]
+        settled["num_classes"] = (
+            found.implied.get("num_classes", 1) if headless else shape_of(state, head + "weight", 2)[0]
+        )
     model = create_model(preset, **{key: value for key, value in settled.items() if key not in CONVENTIONS})
     shapes = torch_shapes(model)
     if headless:
@@ -90,28 +106,68 @@ def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
 
 def _preset(found: Match, name: str | None, options: dict[str, Any]) -> str:
     """The name whose defaults apply. Refuses if they would be a guess, or if the weights contradict the name."""
+    nearest, differing = _nearest(found, name)
+    # Shapes settle widths. But another depth may be a file with a part missing, and a nearer name a mix-up.
+    is_nearest = len(differing) <= len(_nearest(found, None)[1])
+    contrary = {key: value for key, value in differing.items() if key.startswith("depth") or not is_nearest}
+    if name and (unstated := {key: value for key, value in contrary.items() if key not in options}):
+        actual = ", ".join(f"{key}={value}" for key, value in unstated.items())
+        raise InputError(
+            f"The weights' shapes do not fit {name}: they have {actual}. Pass {_flags(found, options)} instead."
+        )
+    if missing := _missing(found, options, differing, named=bool(name)):
+        flags = " ".join(f"--option {key}=..." for key in missing)
+        raise InputError(
+            f"These are the weights of a {found.family.__name__}, but they do not show its {', '.join(missing)}. "
+            f"Pass {flags} (in Python, keyword arguments). Or: {USE_MODULE}"
+        )
+    standard = name or (found.owner and not differing)
+    return name or (nearest if standard else next(key for key, m in MODELS.items() if m == found.family()))
+
+
+def ask_for_name(found: Match, options: dict[str, Any]) -> InputError:
+    """The error for weights that come with neither a config, a name nor a module. It proposes the likeliest name."""
+    stated = {key: value for key, value in (found.implied | options).items() if key in UNSHOWN.get(found.family, ())}
+    nearest, differing = _nearest(found, None)
+    asked = _missing(found, options, differing, named=True)
+    unshown = {key: getattr(MODELS[nearest], key) for key in UNSHOWN.get(found.family, ()) if key not in asked}
+    values = [f"{key}={value}" for key, value in (unshown | stated).items()]
+    return InputError(
+        f"These weights have the keys and shapes of jaxvision's {found.family.__name__}, but without a config those "
+        f"do not show what it computes. If it is the standard one, pass {_flags(found, options)} (in Python, "
+        f"model={nearest!r} and keyword arguments). That assumes {'; '.join([ASSUMED[found.family], *values])}. "
+        f"Or: {USE_MODULE}"
+    )
+
+
+def _nearest(found: Match, name: str | None) -> tuple[str, dict[str, Any]]:
+    """The name that the shapes come closest to, and the options in which they differ from `name` or else from it."""
     shown = {key: value for key, value in found.revealed.items() if key not in INTERFACE}
     nearest = describe(found.family(**shown))[0]
     named = create_model(name or nearest)
     if type(named) is not found.family:
-        raise InputError(f"These are the weights of a {found.family.__name__}, not of {name}. Leave out --model.")
-    differing = {key: value for key, value in shown.items() if getattr(named, key) != value}
-    if name and (unstated := {key: value for key, value in differing.items() if key not in options}):
-        actual = ", ".join(f"{key}={value}" for key, value in unstated.items())
-        raise InputError(
-            f"The weights' shapes do not fit {name}: they have {actual}. Name another model, or set these."
-        )
-    standard = name or (found.owner and not differing)
-    wanted = found.asked + (() if standard else found.hidden)
-    stated = options.keys() | (found.implied.keys() | found.revealed.keys() if found.owner else set())
-    if missing := [key for key in wanted if key not in options and (key in found.asked or key not in stated)]:
-        flags = [f"--{key.replace('_', '-')}" if key in FLAGS else f"--option {key}=..." for key in missing]
-        by_name = "" if differing or set(missing) & set(found.asked) else f", or --model {nearest} for its defaults"
-        raise InputError(
-            f"These are the weights of a {found.family.__name__}, but they do not show its {', '.join(missing)}. "
-            f"Pass {' '.join(flags)}{by_name} (in Python, keyword arguments). Or: {USE_MODULE}"
-        )
-    return name or (nearest if standard else next(key for key, m in MODELS.items() if m == found.family()))
+        raise InputError(f"These are the weights of a {found.family.__name__}, not of {name}. Pass --model {nearest}.")
+    return nearest, {key: value for key, value in shown.items() if getattr(named, key) != value}
+
+
+def _missing(found: Match, options: dict[str, Any], differing: dict[str, Any], *, named: bool) -> list[str]:
+    """The options that must still be stated. A name settles the hidden ones, but no count of heads at another width."""
+    settled = named or (found.owner and not differing)
+    hidden = [key for key in found.hidden if not settled or (key == "num_heads" and "width" in differing)]
+    known = found.implied.keys() | found.revealed.keys() if found.owner else set()
+    return [
+        key
+        for key in dict.fromkeys([*found.asked, *hidden])
+        if key not in options and (key in found.asked or key not in known)
+    ]
+
+
+def _flags(found: Match, options: dict[str, Any]) -> str:
+    """Flags that load these weights, in every command."""
+    nearest, differing = _nearest(found, None)
+    values = {key: ",".join(map(str, np.ravel(x))) for key, x in differing.items() if key.startswith("depth")}
+    values |= dict.fromkeys(_missing(found, options, differing, named=True), "...")
+    return " ".join([f"--model {nearest}", *(f"--option {key}={value}" for key, value in values.items())])
 
 
 def _vit(state: State, layout: Layout, notes: list[str]) -> Match:
@@ -134,11 +190,12 @@ def _vit(state: State, layout: Layout, notes: list[str]) -> Match:
         implied["num_heads"] = STANDARD_HEADS[width, depth]
     if unused := [key for key in state if re.match(r"(vit\.)?(pooler\.dense\.|embeddings\.mask_token)", key)]:
         notes.append(f"Skipped {some(unused)}: classification does not use them.")
-    state = _adopt_head({key: value for key, value in state.items() if key not in unused}, "heads.head.", notes)
+    state = adopt_head({key: value for key, value in state.items() if key not in unused}, "heads.head.", notes)
     return Match(ViT, state, revealed, layout.owner or None, tuple(hidden), layout.asked, implied)
 
 
 def _resnet(state: State, layout: Layout, notes: list[str]) -> Match:
+    refuse_other_resnet(state)
     width, in_channels, _, _ = shape_of(state, "conv1.weight", 4)
     depths = tuple(_count(state, f"layer{group}.{{}}.conv1.weight") for group in (1, 2, 3, 4))
     revealed = {
@@ -147,20 +204,9 @@ def _resnet(state: State, layout: Layout, notes: list[str]) -> Match:
         "depths": depths,
         "bottleneck": "layer1.0.conv3.weight" in state,
     }
-    return Match(ResNet, _adopt_head(state, "fc.", notes), revealed, layout.owner)
+    return Match(ResNet, adopt_head(state, "fc.", notes), revealed, layout.owner)
 
 
 def _count(state: State, pattern: str) -> int:
     """How many numbered blocks there are. At least one, so that a missing block is named later."""
     return next(n for n in range(1, len(state) + 2) if pattern.format(n) not in state)
-
-
-def _adopt_head(state: State, head: str, notes: list[str]) -> State:
-    """Fine-tuning often renames the head. If one dense layer lies outside the body, that is it."""
-    dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
-    outside = [key.removesuffix("weight") for key in dense if not key.startswith(BLOCK.partition("{")[0])]
-    if len(outside) != 1 or outside[0] == head or "pre_logits" in outside[0]:
-        return state
-    notes.append(f"Took {outside[0].rstrip('.')} as the head.")
-    names = {outside[0] + leaf: head + leaf for leaf in ("weight", "bias")}
-    return {names.get(key, key): value for key, value in state.items()}

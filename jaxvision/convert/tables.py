@@ -101,8 +101,8 @@ def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, tuple[int, ...]]
     """Refuses tensors that are missing, left over or of the wrong shape."""
     missing, extra = [key for key in wanted if key not in found], [key for key in found if key not in wanted]
     if missing:
-        instead = f", and hold {some(extra)} instead" if extra else ""
-        raise InputError(f"The weights lack {some(missing)}{instead}. Check that they are whole and of this model.")
+        other = f", and hold {some(extra)} instead. They are of a model that is built otherwise; check the one you name"
+        raise InputError(f"The weights lack {some(missing)}{other if extra else '. Check that they are whole'}.")
     if extra:
         raise InputError(
             f"The model has no place for {some(extra)}, and would compute something else without them. "
@@ -138,7 +138,7 @@ def to_state_dict(model: Network, variables: Variables) -> State:
     wanted = {"/".join(path): shape for path, shape in flax_shapes(model).items() if path[0] in variables}
     check_shapes({"/".join(path): leaf for path, leaf in leaves.items()}, wanted)
     for path, leaf in leaves.items():
-        state[keys[path]] = owned(np.asarray(leaf).transpose(np.argsort(_axes(path, leaf.ndim))))
+        state[keys[path]] = owned(np.asarray(leaf).transpose(np.argsort(_axes(path, leaf.ndim)).tolist()))
         if path[-1] == "var":
             state[keys[path].replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
     return state

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxvision.convert import description as d
 from jaxvision.convert.documents import field
-from jaxvision.data.preprocess import Preprocess
+from jaxvision.data.imagenet import imagenet_names
+from jaxvision.data.preprocess import UNSTATED, Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import MODELS, VGG, Network, ResNet, ViT, create_model, describe
 
@@ -52,9 +53,17 @@ FIXED: dict[str, tuple[Any, ...]] = {
     "output_stride": (32,),
 }
 FIXED |= dict.fromkeys(("no_embed_class", "pre_norm", "qk_norm", "reg_tokens", "avg_down"), (False,))
-HARMLESS = re.compile(
-    r"(\w+_)?drop_\w*rate|num_classes|in_chans|global_pool|weight_init|fix_init|zero_init_last|dynamic_img_size"
-)
+HARMLESS = re.compile("num_classes|in_chans|global_pool|weight_init|fix_init|zero_init_last")
+# Each of our rates, and timm's that together do the same. Those default to 0.
+RATES: dict[type, dict[str, tuple[str, ...]]] = {
+    ViT: {
+        "dropout": ("pos_drop_rate", "proj_drop_rate"),
+        "attention_dropout": ("attn_drop_rate",),
+        "drop_path": ("drop_path_rate",),
+    },
+    ResNet: {"drop_path": ("drop_path_rate",)},
+    VGG: {"dropout": ("drop_rate",)},
+}
 MEAN_POOL = {"global_pool": "avg", "pool_include_prefix": True}  # the mean of all tokens, and then `fc_norm`
 
 
@@ -70,7 +79,15 @@ def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Descrip
     arguments = {key: value for key, value in field(config, "model_args", dict, {}).items() if value is not None}
     shape = field(settings, "input_size", list | tuple, [3, *[options.get("image_size", 224)] * 2])
     options = options | {"in_channels": arguments.get("in_chans", shape[0] if shape else None)}
-    options["image_size"] = d.square("input_size", arguments.pop("img_size", shape[1:]) if family is ViT else shape[1:])
+    dynamic = family is ViT and arguments.pop("dynamic_img_size", False)  # it resamples its positions for each image
+    stated = arguments.pop("img_size", None) if family is ViT else None
+    options["image_size"] = d.square("input_size", shape[1:] if stated is None else stated)
+    if "patch_size" in arguments:
+        arguments["patch_size"] = d.square("patch_size", arguments["patch_size"])
+    rates = {key: arguments.pop(key) for key in list(arguments) if re.fullmatch(r"(\w+_)?drop_\w*rate", key)}
+    for ours, theirs in RATES[family].items():
+        if all(rates.get(key, 0) == rates.get(theirs[0], 0) for key in theirs):
+            options[ours] = [rates.pop(key, 0.0) for key in theirs][0]  # noqa: RUF015
     options |= {ours: arguments.pop(theirs) for theirs, ours in ARGUMENTS[family].items() if theirs in arguments}
 
     pooling = {"global_pool": config.get("global_pool") or None} | arguments
@@ -97,12 +114,17 @@ def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Descrip
     model = create_model(name, **options)
     if family is VGG and model.image_size >= 256:  # timm slides its hidden layers over a larger map
         raise d.unsupported("input_size", shape, ["a VGG below 256 pixels"])
+    if dynamic:
+        model = create_model(name, **options | {"image_size": d.square("input_size", shape[1:])})
+        options = {key: value for key, value in options.items() if stated or key != "image_size"}
     return d.Description(
         name,
         options,
         read_preprocess(settings, model) if preprocess and "mean" in settings else None,
         read_names(settings | config, count),
         {"fc_norm.": "norm."} if mean_pool else {},
+        model.image_size if dynamic else None,
+        ", ".join(f"{key}={rate!r:.20}" for key, rate in rates.items() if rate),
     )
 
 
@@ -124,7 +146,7 @@ def read_names(settings: dict[str, Any], count: int | None) -> list[str] | None:
         described = field(settings, "label_descriptions", dict, {})
         names = d.names_by_index("label_names", labels)
         return [str(described.get(name, name)) if re.fullmatch(r"n\d{8}", name) else name for name in names]
-    return d.imagenet_names() if count == 1000 and "in1k" in str(settings.get("tag")) else None
+    return imagenet_names() if count == 1000 and "in1k" in str(settings.get("tag")) else None
 
 
 def write_config(model: Network, preprocess: Preprocess | None, class_names: Any) -> dict[str, Any]:
@@ -159,19 +181,26 @@ def architecture_for(model: Network) -> tuple[str, dict[str, Any]]:
         if model.mlp_width:  # timm truncates the product
             arguments["mlp_ratio"] = math.nextafter(model.mlp_width / model.width, math.inf)
         name = architecture
+    arguments |= {key: options[ours] for ours, keys in RATES[type(model)].items() for key in keys if options[ours]}
     return name, arguments | {theirs: options[ours] for theirs, ours in ARGUMENTS[type(model)].items()}
 
 
 def _write_preprocess(preprocess: Preprocess) -> dict[str, Any]:
     resize = preprocess.resize or (preprocess.side, preprocess.side)
     height, width = (resize, resize) if isinstance(resize, int) else resize
-    if preprocess.pad or height != width:
+    obstacles = {
+        "adds a border": preprocess.pad,
+        "is not square": height != width,
+        f"takes every image through {preprocess.side} pixels": preprocess.side != preprocess.inner,
+        "rescales images of over 8 bits": preprocess.levels not in (None, UNSTATED["levels"]),
+        "has a background other than white": preprocess.background not in (None, UNSTATED["background"]),
+    }
+    if found := [obstacle for obstacle, present in obstacles.items() if present]:
         raise InputError(
-            "timm's config cannot express this model's preprocessing, which pads or is not square. Name a "
-            ".safetensors file as the destination to get the weights alone, or use --to torch."
+            f"timm's config cannot express this model's preprocessing, which {found[0]}. Name a .safetensors file as "
+            "the destination to get the weights alone, or use --to torch."
         )
-    # We enlarge a small image after cropping it and timm before, which keeps the same share of it.
-    size, side = preprocess.size, height * preprocess.size // preprocess.side
+    size, side = preprocess.size, height
     exact = math.floor(size / (size / side)) == side
     return {
         "mean": preprocess.mean,

@@ -25,6 +25,7 @@ _AGAIN = "Download it again."
 _IDX = r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?"
 _STL10 = r"(train|test)_[Xy]\.bin"
 _CIFAR10 = r"(data_batch_[1-5]|test_batch)(\.bin)?"
+_KINDS = {_IDX: ("IDX", ()), _STL10: ("STL-10", STL10_CLASSES), _CIFAR10: ("CIFAR-10", CIFAR10_CLASSES)}
 _TORCHVISION_FOLDERS = (
     *("", "raw", "MNIST/raw", "FashionMNIST/raw", "KMNIST/raw"),
     *("stl10_binary", "cifar-10-batches-py", "cifar-10-batches-bin"),
@@ -39,7 +40,7 @@ def digits() -> Listing:
     table = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", np.uint8, delimiter=",")
     images, labels = np.round(table[:, :-1] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1), table[:, -1]
     test = hold_out(ArrayPool(images).digests, labels, 0.2)
-    return list_arrays({"train": (images[~test], labels[~test]), "test": (images[test], labels[test])})
+    return list_arrays({"train": (images[~test], labels[~test]), "test": (images[test], labels[test])}, "digits")
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -93,9 +94,8 @@ def find_binary(folder: Path) -> Listing | None:
         raise InputError(f"{folder} holds several data sets. Name one: {', '.join(map(str, places))}.")
     if not places:
         return None
-    return list_arrays(
-        read_folder(places[0]), {_STL10: STL10_CLASSES, _CIFAR10: CIFAR10_CLASSES}.get(_format(places[0]), ())
-    )
+    layout, names = _KINDS[_format(places[0])]
+    return list_arrays(read_folder(places[0]), f"{layout}, in {places[0]}", names)
 
 
 def read_folder(folder: Path) -> dict[str, Examples]:
@@ -124,7 +124,7 @@ def read_folder(folder: Path) -> dict[str, Examples]:
 
 def _format(folder: Path) -> str:
     names = os.listdir(folder)  # noqa: PTH208  (it may hold a million images)
-    return next((kind for kind in (_IDX, _STL10, _CIFAR10) if any(map(re.compile(kind).fullmatch, names))), "")
+    return next((kind for kind in _KINDS if any(map(re.compile(kind).fullmatch, names))), "")
 
 
 def _records(path: Path, size: int) -> np.ndarray:

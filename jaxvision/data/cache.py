@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import shutil
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -52,8 +53,8 @@ class DiskArray:
         self.shape = (len(places), *row_shape)
         self.nbytes = math.prod(self.shape)
         self._offsets = places * math.prod(row_shape)
-        self._path, self._file = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        self._path, self._file, self._turn = path, path.open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -63,9 +64,11 @@ class DiskArray:
         # On a CPU, JAX adopts memory that starts at a multiple of 64, and copies any other.
         spare = np.empty(offsets.size * math.prod(self.shape[1:]) + 64, np.uint8)
         rows = spare[-spare.ctypes.data % 64 :][: len(spare) - 64].reshape(-1, *self.shape[1:])
-        for row, offset in zip(rows, offsets.ravel().tolist(), strict=True):
-            if os.preadv(self._file, [row], offset) != row.nbytes:
-                raise InputError(f"{self._path} was cut short while in use. Run the command again to rebuild it.")
+        with self._turn:
+            for row, offset in zip(rows, offsets.ravel().tolist(), strict=True):
+                self._file.seek(offset)
+                if self._file.readinto(row.data) != row.nbytes:
+                    raise InputError(f"{self._path} was cut short while in use. Run the command again to rebuild it.")
         return rows.reshape(*offsets.shape, *self.shape[1:])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -1,21 +1,23 @@
 """A data set as training and evaluation see it, whatever it was read from."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
-from PIL import Image
 
 from jaxvision.data.cache import Keys, Rows, digest
-from jaxvision.data.decode import BadImage, in_threads, with_image
+from jaxvision.data.decode import BadImage, Form, in_threads, with_image
 from jaxvision.data.pools import Listing, Pool, RowNumbers
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, some
 from jaxvision.files import PathLike, atomic
 
+log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
 
 
@@ -56,10 +58,10 @@ class Split:
         """`count` examples in their own order: the first of each class, then the second of each, and so on."""
         return self.select(np.sort(_ranks(self.labels).argsort(kind="stable")[:count]))
 
-    def peek[Result](self, count: int, use: Callable[[Image.Image], Result], *, decode: bool = True) -> list[Result]:
+    def peek[Result](self, count: int, use: Callable[[Any], Result], form: Form = "shown") -> list[Result]:
         """`use` of each sound image among `count`, which depend on the images' content alone."""
         rows = self.rows[self.digests.argsort()[:count]].tolist()
-        results = in_threads(lambda row: with_image(self.pool.picture(row), use, decode=decode), rows)
+        results = in_threads(lambda row: with_image(self.pool.picture(row), use, form), rows)
         return [result for result in results if not isinstance(result, BadImage)]
 
 
@@ -85,6 +87,29 @@ class Dataset:
             raise InputError(f"{self.name} has no {name!r} images. Its splits are: {', '.join(self.splits)}.")
         return self.splits[name]
 
+    @property
+    def reading(self) -> list[str]:
+        """How the data was read, in a few lines."""
+        listing, counts = self.listing, [f"{len(split):,} {name}" for name, split in self.splits.items()]
+        held = "; val is held out of the training images" * (self.held_out and "val" in self.splits)
+        return [
+            f"{self.name}: {'; '.join(listing.read_as)}",
+            f"splits: {', '.join(counts)}{held}",
+            f"{len(self.class_names):,} classes: {some(self.class_names)}",
+            *(f"left out, {line}" for line in listing.left_out),
+        ]
+
+    def without(self, trained: Keys) -> "Dataset":
+        """Drops from the validation and test splits every image with one of these digests."""
+        splits = dict(self.splits)
+        for name in (name for name in ("val", "test") if name in splits):
+            seen = np.isin(splits[name].digests, trained)
+            if seen.any():
+                share = f"{seen.sum():,} of the {len(seen):,} {name} images"
+                log.warning("Not scoring %s: they are copies of images that the model trains on.", share)
+                splits[name] = splits[name].select(~seen)
+        return replace(self, splits={name: split for name, split in splits.items() if len(split)})
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes if an image, a label, a class name or the order does, but not if the data set is moved."""
@@ -93,8 +118,12 @@ class Dataset:
 
     def save_membership(self, path: PathLike) -> None:
         """Records which images are for training, by content, for `open_dataset(..., membership=path)`."""
-        with atomic(Path(path)) as draft, draft.open("wb") as file:
-            np.save(file, np.unique(self.split("train").digests))
+        write_membership(path, self.split("train").digests)
+
+
+def write_membership(path: PathLike, digests: Keys) -> None:
+    with atomic(Path(path)) as draft, draft.open("wb") as file:
+        np.save(file, np.unique(digests))
 
 
 def read_membership(path: PathLike) -> Keys:

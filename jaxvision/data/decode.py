@@ -1,6 +1,7 @@
 """Image files to uint8 arrays, by Pillow. Training, evaluation and prediction all come through here."""
 
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from jaxtyping import UInt8
@@ -16,8 +17,9 @@ from PIL import ExifTags, Image
 
 from jaxvision.data.pixel_limit import MAX_PIXELS, pillow_allows
 from jaxvision.data.preprocess import Preprocess
+from jaxvision.data.tones import Stored
 from jaxvision.errors import InputError
-from jaxvision.files import PathLike
+from jaxvision.files import PathLike, expanded
 
 # HEIC is listed although Pillow needs a plug-in for it: such photographs must be reported, not passed over.
 SUFFIXES = (
@@ -37,8 +39,10 @@ _UPRIGHT = {
 _LARGE = 32_000_000  # pixels; such images take turns, or every thread could hold a gigabyte
 _large_turn = threading.Lock()
 _LISTED = 200
+REPLACE = "Replace them or leave them out."
 
 Picture = PathLike | bytes | Image.Image | np.ndarray
+Form = Literal["header", "stored", "shown"] | Preprocess
 
 
 class BadImage(InputError):
@@ -47,38 +51,67 @@ class BadImage(InputError):
 
 def load_images(pictures: Sequence[Picture], preprocess: Preprocess) -> UInt8[np.ndarray, "n side side channels"]:
     """Decodes, resizes and crops files, PIL images or uint8 arrays. One error lists every unusable one."""
-    images = np.empty((len(pictures), preprocess.side, preprocess.side, preprocess.channels), np.uint8)
-    faults = []
+    images, faults = try_images(pictures, preprocess)
+    if faults:
+        raise unusable([f"{title(pictures[n], n)}: {fault}" for n, fault in faults.items()], REPLACE)
+    return images
+
+
+def try_images(
+    pictures: Sequence[Picture], preprocess: Preprocess
+) -> tuple[UInt8[np.ndarray, "n side side channels"], dict[int, BadImage]]:
+    """`load_images`, with black in the place of each unusable image, and why those are so, by position."""
+    images = np.zeros((len(pictures), preprocess.side, preprocess.side, preprocess.channels), np.uint8)
+    faults = {}
     for number, result in enumerate(in_threads(lambda picture: load_image(picture, preprocess), pictures)):
         if isinstance(result, BadImage):
-            picture = pictures[number]
-            faults.append(f"{picture if isinstance(picture, str | os.PathLike) else f'image {number}'}: {result}")
+            faults[number] = result
         else:
             images[number] = result
-    if faults:
-        raise unusable(faults, "Replace them or leave them out.")
-    return images
+    return images, faults
+
+
+def title(picture: Picture, number: int) -> str:
+    """An image's path or, if it is not a file, its position."""
+    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else f"image {number}"
+
+
+def each_picture(given: Picture | Iterable[Picture]) -> list[Picture]:
+    """The images in one picture, a batch or a list. A folder stands for the images in it."""
+    if hasattr(given, "__array__") and np.asarray(given).dtype.kind not in "UO":
+        array = np.asarray(given)
+        is_one = array.ndim < 3 or (array.ndim == 3 and bool({array.shape[0], array.shape[2]} & {1, 3, 4}))
+        return [array] if is_one else list(array)
+    found: list[Picture] = []
+    for item in given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]:
+        found += find_images([item]) if isinstance(item, str | os.PathLike) else [item]
+    return found
 
 
 def load_image(picture: Picture, preprocess: Preprocess) -> UInt8[np.ndarray, "side side channels"]:
     """One image as the host delivers it. Raises `BadImage`."""
     if preprocess.channels not in (1, 3):
         raise InputError(f"Images have 1 or 3 channels, but this model takes {preprocess.channels}.")
-    return with_image(picture, lambda image: _fit(image, preprocess))
+    return with_image(picture, lambda image: _fit(image, preprocess), preprocess)
 
 
-def with_image[Result](picture: Picture, use: Callable[[Image.Image], Result], *, decode: bool = True) -> Result:
-    """Calls `use` on the upright L or RGB image or, without `decode`, on just its header. Raises `BadImage`."""
+def with_image[Result](picture: Picture, use: Callable[[Any], Result], form: Form = "shown") -> Result:
+    """Calls `use` on the image. Raises `BadImage`.
+
+    `form` is "header" for a PIL image that is not decoded, "stored" for a `Stored`, or else the upright L or RGB
+    image: with a preprocessing's levels and background, or "shown" by its own.
+    """
     with pillow_allows(), ExitStack() as stack:
         try:
-            image = _open(picture, stack)
+            image: Any = _open(picture, stack)
             if not 0 < image.width * image.height <= MAX_PIXELS:
                 raise BadImage(f"it has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}")
-            if decode:
+            if form != "header":
                 if image.width * image.height > _LARGE:
                     stack.enter_context(_large_turn)
-                image.load()
-                image = _upright(image, _eight_bit(image))
+                stored = _load(image)
+                tones = (form.levels, form.background) if isinstance(form, Preprocess) else ()
+                image = stored if form == "stored" else _upright(image, stored.shown(*tones))
         except BadImage:
             raise
         except Image.DecompressionBombError as error:
@@ -92,7 +125,7 @@ def with_image[Result](picture: Picture, use: Callable[[Image.Image], Result], *
 def find_images(paths: Iterable[PathLike]) -> list[Path]:
     """Files as given and, in sorted order, the images anywhere inside folders."""
     found: list[Path] = []
-    for path in map(Path, paths):
+    for path in map(expanded, paths):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
         inside = [Path(file) for file in walk_images(path)] if path.is_dir() else [path]
@@ -176,17 +209,37 @@ def _identify(file: IO[bytes]) -> Image.Image:
     raise BadImage("it is not an image in a known format" if start else "the file is empty")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise BadImage("its pixels are 32-bit numbers of unknown range; save it with 8 or 16 bits")
-        return Image.fromarray((values >> 8).astype(np.uint8))  # `convert` would clip
-    if image.has_transparency_data:
-        image, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-        page.paste(image, mask=image)
-        return page
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+def is_deep(header: Image.Image) -> bool:
+    """Whether an image that is not decoded yet has over 8 bits a channel."""
+    return header.mode.startswith("I") or bool(_deep_colour(header))
+
+
+def _deep_colour(header: Image.Image) -> list[Any]:
+    """For 16-bit colour, of which Pillow keeps the high bytes: its plan for decoding, with the bytes swapped."""
+    tiles = []
+    for tile in getattr(header, "tile", ()):
+        raw, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else [tile.args]
+        if isinstance(raw, str) and re.fullmatch("RGB[AX]?;16[BLN]", raw):
+            swapped = raw[:-1] + ("L" if raw.endswith("B") else "B")
+            tiles.append(tile._replace(args=(swapped, *rest) if rest else swapped))
+    return tiles
+
+
+def _load(image: Any) -> Stored:
+    if image.mode == "F":
+        raise BadImage("its pixels are floats of unknown range; save it with 8 or 16 bits")
+    if swapped := _deep_colour(image):
+        image.fp.seek(0)
+        low: Any = _identify(image.fp)
+        low.tile = swapped
+        return Stored(image, np.asarray(low) + 256 * np.asarray(image, np.uint16))
+    image.load()
+    if not image.mode.startswith("I"):
+        return Stored(image)
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # WhiteIsZero, which Pillow undoes up to 8 bits only
+        values = 2 ** tags[ExifTags.Base.BitsPerSample][0] - 1 - values.astype(np.int64)
+    return Stored(image, values)
 
 
 def _upright(original: Image.Image, image: Image.Image) -> Image.Image:

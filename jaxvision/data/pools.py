@@ -17,7 +17,7 @@ from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 
 RowNumbers = Int[np.ndarray, " n"]
-_DECODER = 1  # part of each cache's name; raise it when decoding gives other pixels
+_DECODER = 2  # part of each cache's name; raise it when decoding gives other pixels
 
 
 class Pool(ABC):
@@ -50,7 +50,8 @@ class Pool(ABC):
 
     def load(self, rows: RowNumbers, preprocess: Preprocess) -> Rows:
         """The images as the host delivers them. If one is unusable, the error lists all such in the pool."""
-        name = f"{self.home} {_DECODER} {preprocess.resize} {preprocess.interpolation} {preprocess.crop_rounding}"
+        fitting = preprocess.resize, preprocess.interpolation, preprocess.crop_rounding
+        name = f"{self.home} {_DECODER} {fitting} {preprocess.levels} {preprocess.background}"
         shape = (preprocess.side, preprocess.side, preprocess.channels)
         return cached_rows(name, shape, self.digests[rows], lambda at: self._decode(rows[at], preprocess), self.digests)
 
@@ -86,7 +87,7 @@ class ArrayPool(Pool):
         unchanged = height == width == side and preprocess.resize in (None, side, (side, side))
         if unchanged and channels in (1, preprocess.channels):
             return self.images[rows]
-        self.home = digest(self.digests).hex()
+        self.home = f"{digest(self.digests).hex()} {self.images.shape} {self.images.dtype}"
         return super().load(rows, preprocess)
 
 
@@ -143,13 +144,17 @@ class Listing:
     pool: Pool
     labels: Mapping[str, Sequence[str] | np.ndarray]
     class_names: Sequence[str] = field(default=())
+    read_as: Sequence[str] = field(default=())  # lines for the user: the layout, and the files and columns used
+    left_out: Sequence[str] = field(default=())
 
 
-def list_arrays(splits: Mapping[str, tuple[np.ndarray, np.ndarray]], class_names: Sequence[str] = ()) -> Listing:
+def list_arrays(
+    splits: Mapping[str, tuple[np.ndarray, np.ndarray]], layout: str, class_names: Sequence[str] = ()
+) -> Listing:
     """The listing for each split's uint8 `[n, height, width, channels]` images and their labels."""
     parts = [images for images, _ in splits.values()]
     if len({part.shape[1:] for part in parts}) > 1:
         shapes = ", ".join(f"{name} {list(images.shape[1:])}" for name, (images, _) in splits.items())
         raise InputError(f"The splits' images differ in shape ({shapes}). They must all have one.")
     pool = ArrayPool(parts[0] if len(parts) == 1 else np.concatenate(parts))
-    return Listing(pool, {name: labels for name, (_, labels) in splits.items()}, class_names)
+    return Listing(pool, {name: labels for name, (_, labels) in splits.items()}, class_names, [f"layout {layout}"])

@@ -1,6 +1,6 @@
 """How an image becomes a model's input. It travels with the weights."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, Self
 
@@ -15,6 +15,7 @@ from jaxvision.errors import InputError, unknown
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_SIDE = 4096
+UNSTATED: dict[str, Any] = {"levels": (0, 65535), "background": 255}  # what a saved model without these keys was shown
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,17 @@ class Preprocess:
     interpolation: str = "bilinear"  # Pillow's filter
     pad: int = 0  # a black border added on the device
     crop_rounding: Literal["even", "down"] = "even"  # of the crop's offset: torchvision and timm, or transformers
+    # For images of over 8 bits and transparent ones. None: chosen for each image. `==` leaves these two out.
+    levels: tuple[int, int] | None = field(default=None, compare=False)  # the values of black and white
+    background: int | None = field(default=None, compare=False)  # the grey under transparent pixels
 
     def __post_init__(self) -> None:
         # Lists become tuples, so that a value read from JSON is equal to the original and can key a compilation.
         for name in ("mean", "std"):
             object.__setattr__(self, name, _numbers(name, getattr(self, name)))
-        if isinstance(self.resize, list):
-            object.__setattr__(self, "resize", tuple(self.resize))
+        for name in ("resize", "levels"):
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
         if len(self.mean) != len(self.std) or min(self.std) < 1e-6:
             raise InputError(f"Preprocessing needs a positive std for each mean, not {self.std} for {self.mean}.")
         _check_side("size", self.size, 1, MAX_SIDE)
@@ -52,6 +57,12 @@ class Preprocess:
             raise unknown("interpolation", self.interpolation, FILTERS)
         if self.crop_rounding not in ("even", "down"):
             raise unknown("crop rounding", self.crop_rounding, ("even", "down"))
+        if self.background is not None:
+            _check_side("background", self.background, 0, 255)
+        if self.levels is not None:
+            black, white = self.levels if isinstance(self.levels, tuple) and len(self.levels) == 2 else (None, 0)
+            _check_side("levels", black, -(2**31), 2**32)
+            _check_side("levels", white, (black or 0) + 1, 2**32)
 
     @classmethod
     def imagenet(cls, size: int = 224, resize: int = 256, interpolation: str = "bilinear") -> Self:
@@ -61,11 +72,11 @@ class Preprocess:
     @classmethod
     def from_json(cls, saved: Any) -> Self:
         """The inverse of `to_json`."""
-        known = [field.name for field in fields(cls)]
-        needed = [field.name for field in fields(cls) if field.default is MISSING]
+        known = [part.name for part in fields(cls)]
+        needed = [part.name for part in fields(cls) if part.default is MISSING]
         if not isinstance(saved, dict) or not set(needed) <= saved.keys() <= set(known):
             raise InputError(f"Preprocessing must have {', '.join(needed)} and nothing but {', '.join(known)}.")
-        return cls(**saved)
+        return cls(**UNSTATED | saved)
 
     def to_json(self) -> dict[str, Any]:
         """The fields, as plain values."""
@@ -85,6 +96,11 @@ class Preprocess:
     def side(self) -> int:
         """The side of what the host delivers."""
         return self.inner if self.crop is None else self.crop
+
+    def in_one_step(self) -> Self:
+        """The same share of the image, brought straight to the model's size on the host, as other libraries do."""
+        scaled = np.array(self.resize or (self.side, self.side)) * self.inner // self.side
+        return replace(self, resize=scaled.tolist(), crop=None)
 
     def __call__(self, images: UInt8[Array, "batch crop crop c"]) -> Float[Array, "batch size size channels"]:
         """The model's input. Grey images may come with one channel, whatever the model takes."""

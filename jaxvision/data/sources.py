@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from jaxvision.data import binary
 from jaxvision.data.classes import number_classes
 from jaxvision.data.dataset import SPLITS, Dataset, Split, hold_out, read_membership
 from jaxvision.data.decode import unusable
-from jaxvision.data.folders import list_files
+from jaxvision.data.layouts import list_files
+from jaxvision.data.layouts.reading import Options
 from jaxvision.data.pools import Listing, list_arrays
 from jaxvision.data.tfds.reader import list_tfds
 from jaxvision.errors import InputError, unknown
-from jaxvision.files import PathLike
+from jaxvision.files import PathLike, expanded
 
 log = logging.getLogger(__name__)
 Arrays = tuple[Any, Any]  # images and labels
@@ -32,11 +33,12 @@ def open_dataset(
     val_fraction: float | None = None,
     membership: PathLike | None = None,
     skip_broken: bool = False,
+    **options: str | int | PathLike | None,
 ) -> Dataset:
     """Opens labelled images. Nothing is decoded until `Split.images` asks for it.
 
     Args:
-        data: "digits"; a folder or a CSV file, as in "photos" or "photos,encoding=cp1251";
+        data: "digits"; a folder, a table or an archive, as in "photos" or "photos,label=breed";
             a TensorFlow Datasets name, with slices if wanted, as in
             "cifar10,train=train[:10%],test=test"; uint8 images and their labels, as a pair or as
             `{"train": pair, "val": pair, "test": pair}`; or a `Dataset`, to which the other arguments are applied.
@@ -46,12 +48,15 @@ def open_dataset(
             about 5,000 images in all. No seed affects the choice.
         membership: a file from `Dataset.save_membership`. What is held out is then every image that it does not list.
         skip_broken: leave out missing and broken images, rather than refuse them.
+        options: the same as may follow a path. `layout` is one of "folders", "table", "names" and "academic";
+            `image`, `label` and `split` name a table's columns; `images` is the folder to look in; `encoding` is a
+            table's; `train`, `val` and `test` say which values of the split column mean that split.
     """
     if val_fraction is not None and not 0 <= val_fraction < 1:
         raise InputError(f"The validation fraction must be at least 0 and below 1, not {val_fraction}.")
     if isinstance(data, Dataset) and class_names is None:
         class_names = data.matched_to
-    name, listing = _read(data)
+    name, listing = _read(data, {key: str(value) for key, value in options.items() if value is not None})
     names, labels = number_classes(name, listing, class_names)
     ends = np.cumsum([len(numbers) for numbers in labels.values()])
     splits = {
@@ -81,29 +86,38 @@ def open_dataset(
     return Dataset(name, names, splits, held_out, tuple(faults.values()), listing, class_names)
 
 
-def _read(data: Data) -> tuple[str, Listing]:
-    if isinstance(data, Dataset):
-        return data.name, data.listing
-    if not isinstance(data, str | os.PathLike):
+def split_options(name: str) -> tuple[str, dict[str, str]]:
+    """A data set's path or name, and the options after it. A whole that names a file has none."""
+    first, *rest = [name] if os.path.exists(expanded(name)) else re.split(r"\s*,\s*(?=\w+\s*=)", name)  # noqa: PTH110
+    return first, {key.strip(): value.strip() for key, _, value in (option.partition("=") for option in rest)}
+
+
+def _read(data: Data, options: dict[str, str]) -> tuple[str, Listing]:
+    is_named = isinstance(data, str | os.PathLike)
+    name = (
+        os.fspath(data) if isinstance(data, str | os.PathLike) else data.name if isinstance(data, Dataset) else "arrays"
+    )
+    first, written = split_options(name) if is_named else (name, {})
+    options = written | options
+    for option in options.keys() - vars(Options()).keys():
+        raise unknown("data option", option, vars(Options()))
+    if isinstance(data, str | os.PathLike):
+        listing = _read_named(first, options, is_path=not isinstance(data, str))
+    elif isinstance(data, Dataset):
+        listing = data.listing
+    else:
         pairs = data if isinstance(data, Mapping) else {"train": data}
         for split in pairs.keys() - set(SPLITS) or ([] if pairs else [""]):
             raise unknown("split", split, SPLITS)
-        return "arrays", list_arrays({split: _checked(split, pairs[split]) for split in SPLITS if split in pairs})
-    name = os.fspath(data)
-    # What follows a comma is an option, unless the whole is the name of a file.
-    first, *rest = [name] if Path(name).exists() else re.split(rf",\s*(?=(?:{'|'.join(SPLITS)}|encoding)=)", name)
-    options = dict(option.split("=", 1) for option in rest)
-    listing = _read_named(first, options, is_path=not isinstance(data, str))
+        listing = list_arrays({split: _checked(split, pairs[split]) for split in SPLITS if split in pairs}, "arrays")
     if options:
-        raise InputError(
-            f"{first} takes no {min(options)}=. Slices are for TFDS data sets, and encodings for CSV files."
-        )
+        raise InputError(f"{first} takes no {min(options)}=. Slices are for TFDS, and other options for image files.")
     return name, listing
 
 
 def _read_named(name: str, options: dict[str, str], is_path: bool) -> Listing:
     """Removes from `options` those that it uses."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (unlike Path's, it leaves an unknown ~user alone)
+    path = expanded(name)
     if name == "digits" and not is_path:
         return binary.digits()
     prepared = (path / "dataset_info.json").is_file() and (path / "features.json").is_file()
@@ -111,12 +125,10 @@ def _read_named(name: str, options: dict[str, str], is_path: bool) -> Listing:
         slices = {split: options.pop(split) for split in SPLITS if split in options}
         return list_tfds(str(path.resolve()) if prepared else name, slices)
     if not name or not path.exists():
-        raise InputError(f"{name or repr(name)} does not exist. Give a folder, a CSV file, 'digits' or a TFDS name.")
-    if path.is_dir():
-        return binary.find_binary(path) or list_files(path, options.pop("encoding", None))
-    if not path.is_file() or path.suffix.lower() not in (".csv", ".tsv", ".txt"):
-        raise InputError(f"{name} is neither a folder nor a CSV file. Unpack an archive, or save a workbook as CSV.")
-    return list_files(path, options.pop("encoding", None))
+        raise InputError(f"{name or repr(name)} does not exist. Give a folder, a table, 'digits' or a TFDS name.")
+    if path.is_dir() and "layout" not in options and (found := binary.find_binary(path)):
+        return found
+    return list_files(path, Options(**{key: options.pop(key) for key in list(options)}))
 
 
 def _checked(split: str, pair: Any) -> tuple[np.ndarray, Any]:
@@ -137,4 +149,8 @@ def _checked(split: str, pair: Any) -> tuple[np.ndarray, Any]:
             f"The {split} labels are {labels.dtype} of shape {list(labels.shape)}. "
             f"They must be {len(images):,} integers or strings, one for each image."
         )
+    if labels.dtype.kind in "UO":  # NumPy would spell a missing label as "nan"
+        for number, label in enumerate(np.asarray(pair[1], object)):
+            if not isinstance(label, str | Integral) or label == "":
+                raise InputError(f"The {split} label of image {number} is {label!r:.60}. Label it or leave it out.")
     return images, labels.astype(np.int64) if labels.dtype.kind in "iub" else [str(label) for label in labels]

@@ -1,6 +1,5 @@
 """Finding where a PyTorch module and a Flax one part."""
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
 from jaxvision.convert.tables import TABLES
 from jaxvision.errors import InputError, require_extra
@@ -61,7 +61,7 @@ def compare(
         raise InputError(f"steps must be 0 or more, not {steps}.")
     pair = make_pair(module, model, variables, images, mapping)
     numbers = sum(leaf.size for leaf in jax.tree.leaves(variables))
-    if float64 and FLOAT64_BYTES * numbers > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+    if float64 and FLOAT64_BYTES * numbers > psutil.virtual_memory().total:
         raise InputError(
             f"Comparing in float64 takes about {FLOAT64_BYTES * numbers / 1e9:.0f} GB, more than this machine has. "
             "Pass --no-float64 (in Python, float64=False)."

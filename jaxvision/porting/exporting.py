@@ -15,7 +15,7 @@ from jaxvision.convert.locate import torchvision_name
 from jaxvision.convert.saved import CONFIG, WEIGHTS, drafts, dump_config, make_config
 from jaxvision.convert.tables import to_state_dict
 from jaxvision.errors import InputError, require_extra
-from jaxvision.files import PathLike, refuse_existing
+from jaxvision.files import PathLike, expanded, refuse_ending, refuse_existing
 from jaxvision.models import MODELS, ViT, describe
 from jaxvision.models.vit import sincos_positions
 
@@ -42,6 +42,9 @@ def to_torch(classifier: Classifier) -> "torch.nn.Module":
 
 def check_destination(destination: Path, to: str, overwrite: bool) -> list[Path]:
     """The files that a conversion writes. Refuses to replace any unasked, and ever to replace a folder by a file."""
+    refuse_ending(
+        destination, {"jax": "a folder", "timm": "a folder or a state dict"}.get(to, "a state dict"), SUFFIXES
+    )
     if to == "torch" or (to == "timm" and destination.suffix in SUFFIXES):
         if destination.is_dir():
             raise InputError(
@@ -60,7 +63,7 @@ def check_destination(destination: Path, to: str, overwrite: bool) -> list[Path]
 
 def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) -> None:
     """Writes a state dict with torchvision's keys, and `FILE.json` with its options, preprocessing and classes."""
-    paths = check_destination(Path(file), "torch", overwrite)
+    paths = check_destination(expanded(file), "torch", overwrite)
     state = to_state_dict(classifier.model, classifier.variables)
     (name, options), config = describe(classifier.model), _our_config(classifier)
     del classifier  # unless the caller keeps it, its weights make room for PyTorch
@@ -74,7 +77,7 @@ def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) 
 
 def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = False) -> None:
     """Writes a folder for `timm.create_model("local-dir:...")`, or, given a file's name, the state dict alone."""
-    model, destination = classifier.model, Path(destination)
+    model, destination = classifier.model, expanded(destination)
     paths = check_destination(destination, "timm", overwrite)
     architecture, arguments = timm_config.architecture_for(model)
     state = to_state_dict(model, classifier.variables)

@@ -17,16 +17,26 @@ from jaxvision.convert.arrays import State, is_float
 from jaxvision.convert.attention import ORDERS, PACKINGS, SCALINGS
 from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
 from jaxvision.convert.description import Description
+from jaxvision.convert.heads import head_name, without_deep_head
 from jaxvision.convert.matching import Match
-from jaxvision.convert.recognise import INTERFACE, Weights, describing, match, settle
+from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
 from jaxvision.convert.tables import check_shapes
 from jaxvision.errors import InputError, some
 from jaxvision.models import ViT
-from jaxvision.porting.tracing import Recorder, Trace, logits_of, observed_options, pool_positions, refuse_foreign
+from jaxvision.porting import behaviour
+from jaxvision.porting.behaviour import TOLERANCE
+from jaxvision.porting.tracing import (
+    Recorder,
+    Trace,
+    as_returned,
+    observed_options,
+    output_of,
+    pool_positions,
+    refuse_foreign,
+)
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4  # max|ours - theirs| / max|theirs|
 LEAST_SPREAD = 10 * TOLERANCE  # between the outputs for different images; with less, agreement would prove nothing
 SEARCHED: dict[str, Any] = {
     "pool": ("cls", "mean"),
@@ -37,18 +47,27 @@ SEARCHED: dict[str, Any] = {
 
 
 def convert_module(
-    module: torch.nn.Module, weights: State | None, name: str | None, options: dict[str, Any], example: Any
+    module: torch.nn.Module,
+    weights: State | None,
+    name: str | None,
+    options: dict[str, Any],
+    example: Any,
+    new_head: bool,
 ) -> tuple[Weights, Description]:
     """Converts `module`, or a copy of it that holds `weights`.
 
     It is compared twice. Its own weights show that these very numbers arrived. Random ones show that the two are
-    the same function, which an all-zero head or a barely trained block would hide.
+    the same function, which an all-zero head or a barely trained block would hide, in training and at other sizes too.
+    With `new_head`, a head of several modules is left out.
     """
     probe = _private_copy(module)
     doubles = _arrays({key: x for key, x in probe.state_dict().items() if getattr(x, "dtype", None) == torch.float64})
     tensors = clean_keys(probe.float().state_dict(keep_vars=True))
     if weights is not None:
         _fill(tensors, weights)
+    classes = _cut_head(probe, new_head)
+    tensors = clean_keys(probe.state_dict(keep_vars=True))
+    doubles = {key: value for key, value in doubles.items() if key in probe.state_dict()}
     own = _arrays(tensors) | (clean_keys(doubles) if weights is None else {})  # JAX keeps float64 where it is enabled
     images, trace, expected = _first_pass(probe, tensors, options, example)
     refuse_foreign(trace)
@@ -57,7 +76,9 @@ def convert_module(
         log.warning("Skipped %s: the forward pass does not use them.", some(unused))
 
     def matched(state: State) -> Match:
-        return match({key: state[key] for key in used}, name, pool_positions(trace) | options, traced=True)
+        found = match({key: state[key] for key in used}, name, pool_positions(trace) | options, traced=True)
+        found.implied |= {"num_classes": classes} if classes else {}
+        return found
 
     found = matched(own)
     declared = dict(getattr(probe, "options", {})) if type(probe).__module__.startswith("torch_ref.") else {}
@@ -71,13 +92,20 @@ def convert_module(
     random, wanted = matched(_arrays(tensors)), _run(probe, images)
     if not np.ptp(wanted, axis=0).max() > LEAST_SPREAD * np.abs(wanted).max():
         raise InputError("Its output hardly depends on its input, so nothing can be verified. Check its forward pass.")
+    neutral = bool(options.keys() & set(REGULARISERS))  # the caller has chosen the port's dropout
     least = math.inf
     for candidate in _candidates(found, stated):
         error = _error(settle(random, name, candidate), images, wanted)
         if error <= TOLERANCE:
+            step = behaviour.training_step(probe, images[:3], neutral=neutral)
+            candidate = behaviour.observed_rates(step, found.family) | candidate
+            twin = behaviour.twin_of(port := settle(random, name, candidate))
+            behaviour.require_same_training(step, twin, neutral=neutral)
+            behaviour.require_same_sizes(probe, twin, port.model)
+            del step, twin, port
             result = settle(found, name, candidate)
             if (error := _error(result, images, expected)) <= TOLERANCE:
-                log.info("Verified against the module's own forward pass: relative error %.1e.", error)
+                log.info("Verified against the module, in evaluation and in training: relative error %.1e.", error)
                 return result, _carried(probe, result)
         least = min(least, error)
     raise InputError(
@@ -104,6 +132,18 @@ def _private_copy(module: Any) -> torch.nn.Module:
     except (TypeError, RuntimeError) as error:
         raise InputError(f"It cannot be copied ({error}). Pass the network alone, without its trainer.") from error
     return probe.cpu().eval()
+
+
+def _cut_head(probe: torch.nn.Module, new_head: bool) -> int | None:
+    """Takes off a head that is about to be replaced and is more than one layer. Returns its count of classes."""
+    state: Any = {key: x for key, x in probe.state_dict().items() if torch.is_tensor(x)}  # only shapes are read
+    _, classes = without_deep_head(state, new_head)
+    head = probe.get_submodule(name) if new_head and (name := head_name(state)) else None
+    dense = [part for part in head.modules() if isinstance(part, torch.nn.Linear)] if head is not None else []
+    if not (dense and (classes or isinstance(head, torch.nn.Sequential))):
+        return None
+    probe.set_submodule(str(name), torch.nn.Flatten())
+    return classes or dense[-1].out_features
 
 
 def _arrays(tensors: Mapping[str, Any]) -> State:
@@ -192,11 +232,8 @@ def _likely_sizes(
 
 
 def _run(probe: torch.nn.Module, images: torch.Tensor, recorder: Recorder | None = None) -> np.ndarray:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]), recorder or nullcontext():
-        output = logits_of(probe(images.clone()), torch.Tensor)
-    if output.ndim < 2 or len(output) != len(images):
-        raise ValueError(f"{len(images)} images gave an output of shape {list(output.shape)}")
-    return output.flatten(1).double().numpy()
+    with torch.no_grad(), torch.random.fork_rng([]), recorder or nullcontext():
+        return output_of(probe, images).double().numpy()
 
 
 def _candidates(found: Match, stated: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -214,23 +251,23 @@ def _error(weights: Weights, images: torch.Tensor, theirs: np.ndarray) -> float:
     """The relative error, for whichever of logits, log-probabilities and probabilities the module returns."""
     classifier = Classifier(weights.model, weights.variables)
     ours = (classifier.features if weights.headless else classifier)(images.permute(0, 2, 3, 1).numpy())
-    if ours.shape != theirs.shape or not np.isfinite(ours).all():
+    if ours.shape != theirs.shape or not np.isfinite(np.asarray(ours)).all():
         return math.inf
     logits = torch.tensor(np.asarray(ours), dtype=torch.float64)
-    error = min(np.abs(form.numpy() - theirs).max() for form in (logits, logits.log_softmax(1), logits.softmax(1)))
+    error = min(np.abs(form.numpy() - theirs).max() for form in as_returned(logits))
     return float(error / max(np.abs(theirs).max(), 1e-30))
 
 
 def _carried(probe: Any, weights: Weights) -> Description:
     """The preprocessing and class names that timm's and transformers' modules keep with them."""
     model, library = weights.model, type(probe).__module__.partition(".")[0]
-    preprocess = names = None
-    if (
-        library == "timm"
-        and len((settings := getattr(probe, "pretrained_cfg", {})).get("mean", ())) == model.in_channels
-    ):
-        preprocess = timm_config.read_preprocess(settings, model)
+    preprocess = names = size = None
+    settings = getattr(probe, "pretrained_cfg", {})
+    if library == "timm" and len(settings.get("mean", ())) == model.in_channels:
+        size = settings["input_size"][-1] if getattr(probe, "dynamic_img_size", False) else None
+        preprocess = timm_config.read_preprocess(settings, model.clone(image_size=size or model.image_size))
         names = timm_config.read_names(settings, model.num_classes)
     elif library == "transformers":
         names = transformers_config.read_names(probe.config.id2label)
-    return Description(preprocess=preprocess, class_names=names if names and len(names) == model.num_classes else None)
+    names = names if names and len(names) == model.num_classes else None
+    return Description(preprocess=preprocess, class_names=names, image_size=size)

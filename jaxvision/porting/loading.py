@@ -16,14 +16,16 @@ from jaxvision.convert.adapt import adapt, adapt_preprocess
 from jaxvision.convert.arrays import State
 from jaxvision.convert.attention import CONVENTIONS
 from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
-from jaxvision.convert.description import Description, imagenet_names
+from jaxvision.convert.description import Description
 from jaxvision.convert.documents import about, field, parse_json, read_json
+from jaxvision.convert.heads import without_deep_head
 from jaxvision.convert.layouts import rename
 from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
-from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
+from jaxvision.convert.recognise import INTERFACE, REGULARISERS, WAIVE, Weights, ask_for_name, describing, match, settle
+from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, require_extra, some
-from jaxvision.files import PathLike
+from jaxvision.files import PathLike, expanded
 from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+NewHead = bool | Literal["if needed", "never"]
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,14 @@ class _Request:
     model: Any
     class_names: Any
     preprocess: Any
-    new_head: bool
+    new_head: NewHead
     options: dict[str, Any]
     subtree: str | None = None
     module: Any = None
+
+    @property
+    def drops_deep_head(self) -> bool:
+        return self.new_head in (True, "if needed")
 
 
 def load(
@@ -55,7 +62,7 @@ def load(
     model: str | nn.Module | None = None,
     class_names: Sequence[str] | Literal["imagenet"] | None = None,
     preprocess: Preprocess | Literal["imagenet"] | None = None,
-    new_head: bool = False,
+    new_head: NewHead = False,
     subtree: str | None = None,
     module: "torch.nn.Module | None" = None,
     **options: Any,
@@ -63,13 +70,14 @@ def load(
     """A classifier from a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
 
     >>> classifier = load("timm/resnet18.a1_in1k")
-    >>> classifier = load("last.ckpt", num_heads=8, preprocess="imagenet", class_names=["cat", "dog"])
+    >>> classifier = load("last.ckpt", model="resnet18", preprocess="imagenet", class_names=["cat", "dog"])
 
     Args:
-        model: the model's name, whose defaults settle what the weights do not show. For weights that were saved
-            from your own Linen module, that module.
+        model: the model's name, which says what the weights compute. A file without a config needs this or
+            `module`. For weights that were saved from your own Linen module, that module.
         class_names, preprocess: these replace the source's, or supply what it lacks.
-        new_head: replace the head even if `num_classes` is unchanged, as other classes need.
+        new_head: replace the head even if `num_classes` is unchanged, as other classes need. "if needed" replaces
+            only a head that cannot be ported, and "never" refuses a request that would give an untrained one.
         subtree: the part of a checkpoint to take, such as "state_dict".
         module: the PyTorch module that a checkpoint belongs to. The result is verified against a copy of it.
         options: model options. Another `num_classes` gives a new head, another `image_size` resampled position
@@ -80,7 +88,7 @@ def load(
     leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options, subtree, module)
     with about(name := os.fspath(source)):
-        path = Path(os.path.expanduser(name))  # noqa: PTH111  Path.expanduser raises for an unknown user
+        path = expanded(name)
         if name.startswith("torchvision:"):
             path, description = torchvision_weights(name.removeprefix("torchvision:"))
             with about(path):
@@ -108,7 +116,7 @@ def from_torch(
     example: Any = None,
     class_names: Sequence[str] | Literal["imagenet"] | None = None,
     preprocess: Preprocess | Literal["imagenet"] | None = None,
-    new_head: bool = False,
+    new_head: NewHead = False,
     **options: Any,
 ) -> Classifier:
     """A classifier from a live module, verified against that module's own forward pass and refused if it differs.
@@ -124,7 +132,17 @@ def from_torch(
     leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options)
     with about(type(module).__name__):
-        return _finish(*convert_module(module, None, _name(request), options, example), request)
+        return _finish(
+            *convert_module(module, None, _name(request), options, example, request.drops_deep_head), request
+        )
+
+
+def changed(classifier: Classifier, *, model: str | None, new_head: NewHead, **options: Any) -> Classifier:
+    """`classifier` with the changes that `load` can make."""
+    description = Description(*describe(classifier.model), classifier.preprocess, classifier.class_names)  # type: ignore[arg-type]
+    request = _Request(model, None, None, new_head, options)
+    result = _finish(Weights(classifier.model, dict(classifier.variables)), description, request)
+    return replace(result, membership=classifier.membership)
 
 
 def _is_described(folder: Path) -> bool:
@@ -154,6 +172,8 @@ def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEI
         raise InputError(
             f"Its {saved.CONFIG} is not jaxvision's, timm's or transformers'. Name the weights file itself."
         )
+    if description.unported and not request.options.keys() & set(REGULARISERS):
+        raise InputError(f"It trains with {description.unported}, where jaxvision's model has no such dropout. {WAIVE}")
     state: State = {}
     for path in _weight_files(fetch, names):
         with about(path.name):
@@ -205,13 +225,17 @@ def _from_state(state: State, description: Description, request: _Request) -> Cl
     if request.module is not None:
         from jaxvision.porting.live import convert_module
 
-        weights, seen = convert_module(request.module, state, _name(request), request.options, None)
+        name, options = _name(request), request.options
+        weights, seen = convert_module(request.module, state, name, options, None, request.drops_deep_head)
         return _finish(weights, description if description.name else seen, request)
-    if description.name:
-        found = match(state, description.name, description.options)
-        return _finish(settle(found, description.name, description.options), description, request)
-    found = match(state, _name(request), request.options)
-    return _finish(settle(found, _name(request), describing(found, request.options)), description, request)
+    state, classes = without_deep_head(state, request.drops_deep_head)
+    name = description.name or _name(request)
+    found = match(state, name, description.options if description.name else request.options)
+    found.implied |= {"num_classes": classes} if classes else {}
+    if not name:
+        raise ask_for_name(found, request.options)
+    options = description.options if description.name else describing(found, request.options)
+    return _finish(settle(found, name, options), description, request)
 
 
 def _finish(weights: Weights, description: Description, request: _Request) -> Classifier:
@@ -225,7 +249,14 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
     if description.name and len(changes) < len(options):
         raise InputError(f"Its config settles how attention works. Leave out {some(options.keys() - changes.keys())}.")
     count = changes.get("num_classes", old.num_classes)
-    new_head = request.new_head or count != old.num_classes or (weights.headless and "num_classes" in changes)
+    new_head = request.new_head is True or count != old.num_classes or (weights.headless and "num_classes" in changes)
+    if request.new_head == "never" and (new_head or weights.headless):
+        wanted = "no head" if weights.headless else f"a head for {old.num_classes} classes, not {count}"
+        raise InputError(
+            f"These weights have {wanted}, and a new one would answer at random. Train one first: "
+            "jaxvision train --weights W --data D."
+        )
+    changes = ({"image_size": description.image_size} if description.image_size else {}) | changes
     weights = adapt(weights, changes, new_head)
     for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:
         if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
@@ -235,7 +266,8 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
     if preprocess == "imagenet":
         preprocess = adapt_preprocess(Preprocess.imagenet(size, size * 256 // 224), weights.model)
     elif preprocess is None and description.preprocess:
-        Classifier(old, {}, description.preprocess)  # refuses a config that contradicts itself
+        described = old.clone(image_size=description.image_size or old.image_size)
+        Classifier(described, {}, description.preprocess)  # refuses a config that contradicts itself
         preprocess = adapt_preprocess(description.preprocess, weights.model)
     class_names = _names(request, None if new_head else description.class_names)
     return Classifier(weights.model, weights.variables, preprocess, class_names)

@@ -6,15 +6,18 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from jaxvision.convert.documents import parse_json
 from jaxvision.errors import InputError, require_extra, unknown
+from jaxvision.files import expanded
 
 
-def build_module(reference: str, arguments: dict[str, Any]) -> Any:
-    """Imports the file, and calls the class or function that is named after the colon."""
+def build_module(reference: str, as_json: str) -> Any:
+    """Imports the file, and calls the class or function that is named after the colon, with the arguments `as_json`."""
     require_extra("torch", "torch", "--module")
     import torch
 
-    file, _, name = reference.rpartition(":")
+    arguments = parse_json(as_json, "--module-args")
+    file, _, name = str(expanded(reference)).rpartition(":")
     spec = spec_from_file_location("jaxvision_user_script", file)
     if not (name and spec and spec.loader and Path(file).is_file()):
         raise InputError(f"--module takes FILE.py:CLASS, and {file or reference} is not such a file. Check the path.")

@@ -57,7 +57,7 @@ class Recorder(TorchFunctionMode):
 
 def refuse_foreign(trace: Trace) -> None:
     """Refuses by name what no model here does."""
-    found = [call.name for call in trace.of(*FOREIGN)]
+    found = [call.name for call in trace.of(*FOREIGN) if not (call.name == "sigmoid" and call.shape[1:] in ((), (1,)))]
     found += ["the tanh form of GELU" for call in trace.of("gelu") if call.get(1, "approximate", "none") != "none"]
     found += [f"BatchNorm with eps={e}" for call in trace.of("batch_norm") if (e := call.get(7, "eps", 1e-5)) != 1e-5]
     if len(epsilons := {call.get(4, "eps", 1e-5) for call in trace.of("layer_norm")}) > 1:
@@ -80,29 +80,24 @@ def observed_options(trace: Trace, family: type) -> dict[str, Any]:
     padding = (
         2 if padding == "same" else 0 if padding == "valid" else padding if isinstance(padding, int) else padding[0]
     )
-    rates = {} if not (drops := trace.of("dropout")) else {"dropout": float(drops[-1].get(1, "p", 0.5))}
     if family is LeNet:
         activation, pool = "tanh" if trace.of("tanh") else "relu", "max" if trace.of("max_pool2d") else "avg"
         return {"activation": activation, "pool": pool, "padding": padding}
     if family is AlexNet:
-        return rates | {"variant": "torchvision" if padding else "paper", "lrn": bool(trace.of("local_response_norm"))}
+        return {"variant": "torchvision" if padding else "paper", "lrn": bool(trace.of("local_response_norm"))}
     if family is VGG:
-        return rates | pool_positions(trace)
+        return pool_positions(trace)
     return _attention(trace) if family is ViT else {}
 
 
 def _attention(trace: Trace) -> dict[str, Any]:
     options = {"eps": norms[0].get(4, "eps", 1e-5)} if (norms := trace.of("layer_norm")) else {}
     batch = trace.of("conv2d")[0].shape[0]
-    for call, following in zip(trace.calls, trace.calls[1:], strict=False):
+    for call in trace.calls:
         if call.name == "multi_head_attention_forward":
-            options |= {"num_heads": call.get(4, "num_heads"), "attention_dropout": call.get(10, "dropout_p")}
+            options["num_heads"] = call.get(4, "num_heads")
         elif call.name in ("softmax", "scaled_dot_product_attention") and len(call.shape) > 2:
             options["num_heads"] = torch.Size(call.shape[:-2]).numel() // batch
-            if call.name == "softmax" and following.name == "dropout":
-                options["attention_dropout"] = following.get(1, "p", 0.5)
-        elif call.name == "gelu" and following.name == "dropout":
-            options["dropout"] = following.get(1, "p", 0.5)
     return options
 
 
@@ -115,3 +110,17 @@ def logits_of(result: Any, kind: type) -> Any:
     if not isinstance(result, kind):
         raise InputError(f"A model must return an array to be compared, not {type(result).__name__}.")
     return result
+
+
+def as_returned(logits: torch.Tensor) -> list[torch.Tensor]:
+    """The forms in which a classifier may return these logits."""
+    return [logits, logits.sigmoid()] if logits.shape[1] == 1 else [logits, logits.log_softmax(1), logits.softmax(1)]
+
+
+def output_of(module: torch.nn.Module, images: torch.Tensor) -> torch.Tensor:
+    """A row for each image."""
+    with torch.autocast("cpu", enabled=False):
+        output = logits_of(module(images.clone()), torch.Tensor)
+    if output.shape[:1] != images.shape[:1]:
+        raise ValueError(f"{len(images)} images gave an output of shape {list(output.shape)}")
+    return output.reshape(len(images), -1)

@@ -41,7 +41,16 @@ def save_confusion(path: PathLike, labels: Numbers, predictions: Numbers, names:
         axes.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=1)  # the root keeps rare mistakes visible
         for row, column in np.argwhere(table):
             colour = "white" if shares[row, column] > 0.35 else "black"
-            axes.text(column, row, table[row, column], ha="center", va="center", size=7, color=colour, in_layout=False)
+            axes.text(
+                int(column),
+                int(row),
+                table[row, column],
+                ha="center",
+                va="center",
+                size=7,
+                color=colour,
+                in_layout=False,
+            )
         slant, align = (45, "right") if max(map(len, ticks)) > 3 else (0, "center")
         axes.set_xticks(range(table.shape[1]), ticks + others, size=8, rotation=slant, ha=align, rotation_mode="anchor")
         axes.set_yticks(range(len(classes)), ticks, size=8)

@@ -10,7 +10,6 @@ import math
 import os
 import re
 import shutil
-import sys
 import time
 import zlib
 from collections import deque
@@ -36,6 +35,7 @@ from jaxvision.training.journal import Journal
 log = logging.getLogger(__name__)
 
 CHECKPOINTS, JOURNAL, CHECKSUMS = "checkpoints", "journal.json", "checksums.json"
+STEP_PATTERN = "[0-9]" * 10
 KEPT = 2  # so that one damaged checkpoint loses nothing
 SMALL = 64 << 20  # bytes of state that are cheap to hold twice
 
@@ -53,7 +53,7 @@ class Checkpoints:
 
     def listed(self) -> list[Path]:
         """Oldest first."""
-        return sorted(path for path in self.folder.glob("*") if path.name.isdigit())
+        return sorted(self.folder.glob(STEP_PATTERN))
 
     def save(self, state: PyTree, journal: Journal, *, keep: int = KEPT) -> None:
         """Starts writing a checkpoint, after which only the newest `keep` stay."""
@@ -164,25 +164,34 @@ def _checkpointer() -> Iterator[Any]:
         multiprocessing_options=alone,
         type_handler_registry=registry,
     )
-    with _briefly(), ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
         yield checkpointer
 
 
 @contextmanager
-def _briefly() -> Iterator[None]:
-    """Hides the tracebacks with which Orbax's threads repeat an error that it also raises."""
-    absl, report = logging.getLogger("absl"), sys.unraisablehook
+def quiet_absl() -> Iterator[None]:
+    """Keeps Orbax and grain, which log through absl, from changing the program's logging and from repeating errors."""
+    absl, root = logging.getLogger("absl"), logging.getLogger()
 
     def untraced(record: logging.LogRecord) -> bool:
         return not record.exc_info and "Skipping merge of OCDBT" not in str(record.msg)  # said even with OCDBT off
 
+    # absl gives the root logger a handler for good if it finds none. This one does what Python does without any.
+    stand_in = logging.StreamHandler()
+    stand_in.setLevel(logging.WARNING)
+    stand_in.addFilter(lambda record: not _has_own_handler(logging.getLogger(record.name)))
+    if not root.handlers:
+        root.addHandler(stand_in)
     absl.addFilter(untraced)
-    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
     try:
         yield
-        sys.unraisablehook = report  # but not after a failure, whose abandoned writes may call back at any time
     finally:
         absl.removeFilter(untraced)
+        root.removeHandler(stand_in)
+
+
+def _has_own_handler(logger: logging.Logger) -> bool:
+    return logger.parent is not None and (bool(logger.handlers) or _has_own_handler(logger.parent))
 
 
 def _named(tree: PyTree) -> dict[str, Any]:

@@ -26,13 +26,15 @@ class TrainConfig:
     """A name from `jaxvision models`. Without weights, lenet5."""
     weights: str | None = None
     """Fine-tune these: a Hugging Face id, saved model, run folder or checkpoint file."""
+    subtree: str | None = None
+    """The part of a checkpoint file to take, such as state_dict_ema."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Model options, such as {"drop_path": 0.1}."""
     image_size: int | None = None
     """The side of the model's input."""
 
     data: str | None = None
-    """digits (the default), a TensorFlow Datasets name, or a folder."""
+    """digits (the default), a TensorFlow Datasets name, a folder, a table or an archive."""
     val_fraction: float | None = None
     """The share of the training images to hold out, if the data has no validation split."""
     val_as_test: bool | None = None
@@ -96,8 +98,8 @@ class TrainConfig:
     """Of the loss: inversely to each class's count, all alike, or one number for each class."""
     average: float | None = None
     """The decay of a moving average of the weights, which is then what is validated and saved. 0: off."""
-    best_by: Literal["accuracy", "loss"] | None = None
-    """The validation score that picks the saved weights."""
+    best_by: Literal["evidence", "accuracy", "loss"] | None = None
+    """What picks the saved weights. evidence: the latest epoch, unless an earlier one is clearly more accurate."""
     early_stop: int | None = None
     """End after this many epochs without new best weights. 0: off."""
     freeze: str | None = None
@@ -118,6 +120,10 @@ class TrainConfig:
 
     out: str | None = None
     """The run folder. By default a new one under runs/."""
+    module: str | None = None
+    """FILE.py:CLASS, the PyTorch class of a checkpoint file. FILE is run, so no recipe or run folder records this."""
+    module_args: str = "{}"
+    """Keyword arguments for --module, as JSON."""
     resume: bool = False
     """Carry on with the run in --out, or start it if there is none."""
     overwrite: bool = False

@@ -53,7 +53,7 @@ GENERAL = TrainConfig(
     label_smoothing=0.1,
     class_weights="equal",
     average=0,
-    best_by="accuracy",
+    best_by="evidence",
     early_stop=0,
     freeze="none",
     layer_decay=1,
@@ -84,38 +84,40 @@ FINE_TUNING: dict[type, TrainConfig] = {
 HEAD_ONLY = TrainConfig(epochs=20, learning_rate=1e-3, momentum=0.9, head_rate=1)
 
 
-def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images) -> Resolved:
+def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pretrained: bool) -> Resolved:
     """`config` with every open setting decided, for a model whose input has the side `size`."""
     family, chosen = type(model), GENERAL
-    if config.weights:
+    if pretrained:
         chosen = FINE_TUNING.get(family, TrainConfig()).over(PRETRAINED).over(chosen)
     else:
         chosen = FROM_SCRATCH.get(family, TrainConfig()).over(chosen)
     suited: dict[str, Any] = {"dtype": backend.training_dtype()}
-    if config.weights and config.freeze == "body":
+    if pretrained and config.freeze == "body":
         chosen = HEAD_ONLY.over(chosen)  # and no augmentation, so features are computed once
     else:
-        suited["augment"] = _augment(images, size, bool(config.weights))
+        suited["augment"] = _augment(images, size, pretrained)
 
     batch_size = chosen.batch_size or 1
     if backend.platform() == "cpu" and size >= 128 and family is not AlexNet:
         # A CPU gains little speed from more, and the largest models' activations take 200 MB an image.
         # A short fine-tuning of a ViT also ends better with more updates.
-        small = family is VGG or (family is ViT and config.weights) or getattr(model, "width", 0) >= 768
+        small = family is VGG or (family is ViT and pretrained) or getattr(model, "width", 0) >= 768
         batch_size = 8 if small else 16
     while batch_size > 2 and batch_size * min(batch_size, 16) > images.count:
         batch_size //= 2  # so that an epoch of a small data set still has several updates
     suited["batch_size"] = batch_size
 
-    if family is LeNet and not config.weights:
+    if family is LeNet and not pretrained:
         suited["epochs"] = min(30, max(3, round(LENET_IMAGES / images.count)))
     if config.optimizer == "sgd":
-        suited |= {"learning_rate": 2e-3 if config.weights else 0.05, "weight_decay": 5e-4}
+        suited |= {"learning_rate": 2e-3 if pretrained else 0.05, "weight_decay": 5e-4}
         suited |= {"momentum": 0.9, "vector_rate": 1}
     elif config.optimizer == "adam":
         suited["weight_decay"] = 0  # AdamW's decay would swamp the gradient that Adam adds it to
     if config.schedule == "one-cycle":
         suited["warmup"] = 0.3
+    if config.early_stop:
+        suited["best_by"] = "accuracy"
     if config.reload_best:
         suited["best_by"] = "loss"
     return config.over(replace(chosen, **suited))

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
@@ -131,9 +132,9 @@ def return_freed_memory() -> None:
 def check_memory(program: jax.stages.Compiled, devices: Devices) -> None:
     """Refuses a program that cannot fit. On a CPU the system would kill the process without a word."""
     usage = program.memory_analysis()
-    if devices.platform == "cpu" and usage is not None and hasattr(os, "sysconf"):
+    if devices.platform == "cpu" and usage is not None:
         needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes
-        present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        present = psutil.virtual_memory().total
         if needed > present:
             raise MemoryError(f"a step needs {needed / 1e9:.0f} GB of this machine's {present / 1e9:.0f} GB")
 

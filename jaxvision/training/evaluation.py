@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from jaxvision.classifier import Classifier, forward_function, inference_batch_size
+from jaxvision.classifier import Classifier, class_logits, forward_function, inference_batch_size
 from jaxvision.data.batches import evaluation_batches
 from jaxvision.data.cache import Rows
-from jaxvision.data.dataset import Dataset
+from jaxvision.data.dataset import Dataset, read_membership
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError, not_finite
 from jaxvision.layers import backend
@@ -23,7 +23,7 @@ from jaxvision.models.stages import Variables
 from jaxvision.reports.progress import Progress
 from jaxvision.training.devices import Devices, compile_aside, explain_memory, leads
 from jaxvision.training.scores import Scores
-from jaxvision.training.subsets import first
+from jaxvision.training.subsets import announce, first
 
 log = logging.getLogger(__name__)
 Forward = Callable[[Variables, Array], Array]
@@ -80,7 +80,7 @@ def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, 
     """The evaluation step: each example's prediction, the rank of its true class, and its loss."""
 
     def step(variables: Variables, images: Array, labels: Array) -> tuple[Array, Array, Array]:
-        logits = forward(variables, images)
+        logits = class_logits(forward(variables, images))
         ranks = (logits > jnp.take_along_axis(logits, labels[:, None], 1)).sum(1)
         return logits.argmax(1), ranks, optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
@@ -92,9 +92,9 @@ def evaluate(classifier: Classifier, data: Data, split: str | None = None, **set
 
     >>> evaluate(jv.load("runs/lenet5-digits"), "digits").accuracy
 
-    Labels are matched to the classifier's classes by name. Where the data has neither split, every image is scored
-    but those that the classifier's run trained on. `settings` are `limit`, the most examples to score, and
-    `skip_broken`.
+    Labels are matched to the classifier's classes by name. Where the data has neither split, all of it is scored. An
+    image that the classifier's run trained on counts only in the splits "train" and "all". `settings` are `limit`,
+    the most examples to score, and `skip_broken`.
     """
     return evaluate_split(classifier, *open_for_evaluation(classifier, data, split, **settings))
 
@@ -104,12 +104,13 @@ def open_for_evaluation(
 ) -> tuple[Dataset, str]:
     """The data with the classifier's class numbers, and the name of the split to score."""
     preprocess = classifier.require_preprocess()
-    classes: Sequence[str] | int | None = classifier.class_names or getattr(classifier.model, "num_classes", None)
-    if classes is None:
+    outputs = len(classifier.class_names or ()) or getattr(classifier.model, "num_classes", None)
+    if outputs is None:
         blank = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, preprocess.channels), jnp.float32)
-        classes = jax.eval_shape(classifier, blank).shape[-1]
+        outputs = jax.eval_shape(classifier, blank).shape[-1]
+    classes = classifier.labels(outputs) if classifier.class_names else max(outputs, 2)
     membership = classifier.membership
-    data = open_dataset(source, class_names=classes, membership=membership, skip_broken=skip_broken)
+    data = announce(open_dataset(source, class_names=classes, membership=membership, skip_broken=skip_broken))
     if split is None and "test" in data.splits:
         split = "test"
     elif split is None and data.held_out and membership is None and not isinstance(source, Dataset):
@@ -120,7 +121,15 @@ def open_for_evaluation(
     split = split or "val"
     if limit is not None and limit < 1:
         raise InputError(f"--limit must be at least 1, not {limit}.")
-    chosen = data.split(split)
+    data = replace(data, splits={split: data.split(split)})
+    if membership is not None:
+        data = data.without(read_membership(membership))
+    if split not in data.splits:
+        raise InputError(
+            f"The model was trained on every image of the {split} split of {data.name}, so a score would say nothing "
+            "of new images. Give other images, or pass --split all to score these regardless."
+        )
+    chosen = data.splits[split]
     return replace(data, splits={split: first(chosen, limit) if limit else chosen}), split
 
 

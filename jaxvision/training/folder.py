@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,20 @@ from filelock import FileLock, Timeout
 from jaxvision.convert.documents import about, read_json, require_version
 from jaxvision.convert.saved import CONFIG, MEMBERSHIP, WEIGHTS
 from jaxvision.errors import InputError
-from jaxvision.files import atomic
-from jaxvision.training.checkpoints import CHECKPOINTS
-from jaxvision.training.journal import EVENTS, METRICS
+from jaxvision.files import atomic, is_run_folder
+from jaxvision.training.checkpoints import CHECKPOINTS, STEP_PATTERN
+from jaxvision.training.journal import EVENTS, EVENTS_PATTERN, METRICS
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
 PLAN, RESULT, PLOTS, LOCK = "train.json", "result.json", "plots", ".lock"
-# In the order of removal: if that is cut short, what is left is still a run that can be resumed.
-OWN_FILES = (RESULT, CHECKPOINTS, PLOTS, EVENTS, METRICS, CONFIG, WEIGHTS, MEMBERSHIP, PLAN)
+_DRAFT = ".partial-" + "?" * 8
+# What a run writes, in the order of removal: if that is cut short, what is left is still a run that can be resumed.
+OWN_FILES = (
+    *(RESULT, f"{CHECKPOINTS}/{STEP_PATTERN}", f"{EVENTS}/{EVENTS_PATTERN}"),
+    *(f"{PLOTS}/{name}.png" for name in ("curves", "samples", "confusion", "predictions")),
+    *(METRICS, CONFIG, WEIGHTS, MEMBERSHIP, PLAN),
+)
 
 
 def default_folder(words: list[str], *, latest: bool) -> Path:
@@ -56,21 +61,22 @@ def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
     """Refuses a folder in which a run would replace anything unasked."""
     if folder.is_file():
         raise InputError(f"{folder} already exists as a file, and a run needs a folder. Choose another --out.")
-    is_run = (folder / PLAN).is_file()
-    if not (resume and is_run):  # a finished run is only read
-        _require_writable(folder)
-    held = [path for path in folder.glob("*") if path.name != LOCK and not path.name.startswith(".partial-")]
-    if not held or (resume and is_run):
+    if resume and (folder / PLAN).is_file():  # it is read before anything is written, and a finished run only that
         return
-    if is_run and not overwrite:
-        raise InputError(
-            f"{folder} already holds a run. Pass --resume to carry on with it, --overwrite to replace it, "
-            "or another --out."
-        )
-    if not is_run and not overwrite:
+    _require_writable(folder)
+    if is_run_folder(folder):
+        if not overwrite:
+            raise InputError(
+                f"{folder} already holds a run. Pass --resume to carry on with it, --overwrite to replace it, "
+                "or another --out."
+            )
+        return
+    held = [path for path in folder.glob("*") if not path.match(_DRAFT) and (path.name != LOCK or path.stat().st_size)]
+    ours = {LOCK, *(pattern.partition("/")[0] for pattern in OWN_FILES)}
+    if theirs := sorted(path for path in held if path.name.lower() in ours):
+        raise InputError(f"{folder} holds no run, so {theirs[0].name} is not from a run. Choose another --out.")
+    if held and not overwrite:
         raise InputError(f"{folder} already exists and holds no run. Choose another --out, or pass --overwrite.")
-    if not is_run and (theirs := [name for name in (CHECKPOINTS, PLOTS, EVENTS) if (folder / name).exists()]):
-        raise InputError(f"{folder / theirs[0]} is not from a run, and would be deleted. Choose another --out.")
 
 
 def _require_writable(folder: Path) -> None:
@@ -109,9 +115,13 @@ def explain_writes(folder: Path) -> Iterator[None]:
 
 def clear(folder: Path, *, keep_run: bool) -> None:
     """Removes what killed writes left, and unless `keep_run` a run's own files. Any other file stays."""
-    leftovers = [*folder.glob(".partial-*"), *folder.glob("*/.partial-*")]
-    for path in leftovers if keep_run else [*leftovers, *(folder / name for name in OWN_FILES)]:
+    subfolders = CHECKPOINTS, PLOTS, EVENTS
+    drafts = _DRAFT, *(f"{name}/{_DRAFT}" for name in subfolders)
+    for path in [path for pattern in drafts + (() if keep_run else OWN_FILES) for path in folder.glob(pattern)]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
-            path.unlink(missing_ok=True)
+            path.unlink()
+    for name in subfolders:
+        with suppress(OSError):  # it is missing, or holds files of the user's
+            (folder / name).rmdir()

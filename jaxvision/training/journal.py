@@ -2,14 +2,15 @@
 
 import json
 import math
-import shutil
 import time
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from jaxvision.files import atomic
 
 METRICS, EVENTS = "metrics.jsonl", "tensorboard"
+EVENTS_PATTERN = "events.out.tfevents.*.jaxvision"
 Row = dict[str, float]
 
 
@@ -40,15 +41,20 @@ class Journal:
         self.seconds = 0.0
         return self.epochs[-1]
 
-    def best_epoch(self, by: str) -> int:
-        """The epoch with the best validation `by`; loss breaks ties. Without validation data, the latest."""
+    def best_epoch(self, by: str, examples: int) -> int:
+        """The epoch whose weights are kept, by a validation split of so many examples. Without one, the latest.
 
-        def merit(row: Row) -> tuple[float, float]:
-            if "val_loss" not in row:
-                return row["epoch"], 0
-            return row["val_accuracy"] if by == "accuracy" else -math.inf, -row["val_loss"]
-
-        return int(max(self.epochs, key=merit)["epoch"])
+        "evidence" takes the latest that no earlier epoch beats by more than chance would: the root of that epoch's
+        count of mistakes, and at least two images. Otherwise the best score wins, and loss breaks ties.
+        """
+        if "val_loss" not in self.epochs[0]:
+            return len(self.epochs)
+        if by != "evidence":
+            best = max(self.epochs, key=lambda row: (row["val_accuracy"] * (by == "accuracy"), -row["val_loss"]))
+            return int(best["epoch"])
+        mistakes = [round((1 - row["val_accuracy"]) * examples) for row in self.epochs]
+        pairs = zip(mistakes, accumulate(mistakes, min), strict=True)
+        return max(epoch for epoch, (now, least) in enumerate(pairs, 1) if now - least <= max(2, math.sqrt(least)))
 
 
 def _drain(sums: list[float]) -> Row:
@@ -63,9 +69,10 @@ class Logs:
     def __init__(self, folder: Path, journal: Journal) -> None:
         self.journal, self.epochs, self.points = journal, 0, 0
         self.metrics = folder / METRICS
-        self.events = folder / EVENTS / f"events.out.tfevents.{int(time.time())}.jaxvision"
-        shutil.rmtree(self.events.parent, ignore_errors=True)
-        self.events.parent.mkdir()
+        self.events = folder / EVENTS / EVENTS_PATTERN.replace("*", str(int(time.time())))
+        self.events.parent.mkdir(exist_ok=True)
+        for earlier in self.events.parent.glob(EVENTS_PATTERN):
+            earlier.unlink()
         with atomic(self.metrics) as draft:
             draft.touch()
         self.catch_up()

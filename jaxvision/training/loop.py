@@ -58,9 +58,13 @@ class Loop:
                 self.checkpoints.wait()
                 raise InputError(self._diverged(error)) from None
 
+    @property
+    def best_epoch(self) -> int:
+        return self.journal.best_epoch(self.config.best_by, len(self.plan.data.splits.get("val", ())))
+
     def best_variables(self) -> Variables:
         """The chosen weights, which only the disk holds unless they are the latest."""
-        if self.journal.best_epoch(self.config.best_by) == len(self.journal.epochs):
+        if self.best_epoch == len(self.journal.epochs):
             return self.trainer.variables
         with together():
             self.checkpoints.wait()
@@ -68,7 +72,7 @@ class Loop:
 
     def _over(self) -> bool:
         epochs, patience = self.journal.epochs, self.config.early_stop
-        stalled = patience and epochs and len(epochs) - self.journal.best_epoch(self.config.best_by) >= patience
+        stalled = patience and epochs and len(epochs) - self.best_epoch >= patience
         return self.journal.step >= self.plan.steps or bool(stalled)
 
     def _advance(self, count: int) -> float:
@@ -99,7 +103,7 @@ class Loop:
                 raise FloatingPointError(f"the validation loss became {scores.loss}, which is not finite")
         row = journal.add_epoch(self.rate, config.batch_size, validation)
         self.progress.say(_line(row, math.ceil(self.plan.steps / self.plan.epoch_steps)))
-        if journal.best_epoch(config.best_by) == row["epoch"]:
+        if self.best_epoch == row["epoch"]:
             self.best_scores = scores
             if leads():
                 self.checkpoints.save_best(self.plan.classifier(trainer.variables, self.folder / MEMBERSHIP))
@@ -112,7 +116,7 @@ class Loop:
             if now < before:
                 trainer.set_rate(now)
                 self.progress.say(f"The rate falls to {now:.3g}" + ", from the best weights" * config.reload_best)
-                if config.reload_best and journal.best_epoch(config.best_by) != row["epoch"]:
+                if config.reload_best and self.best_epoch != row["epoch"]:
                     trainer.set_weights(self.best_variables())
 
     def _checkpoint_due(self, epoch_ended: bool) -> bool:

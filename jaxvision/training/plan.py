@@ -5,27 +5,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
+import numpy as np
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert.documents import about, field
-from jaxvision.convert.saved import make_config, parse_config
+from jaxvision.convert.saved import MEMBERSHIP, make_config, parse_config
 from jaxvision.convert.tables import TABLES
+from jaxvision.data.augment import canvas
 from jaxvision.data.batches import steps_per_epoch
-from jaxvision.data.choose import adapt_preprocess, choose_preprocess
-from jaxvision.data.dataset import Dataset
+from jaxvision.data.cache import Keys
+from jaxvision.data.choose import adapt_preprocess, choose_preprocess, refuse_blank
+from jaxvision.data.dataset import Dataset, read_membership
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.data.sources import Data
+from jaxvision.data.sources import Data, split_options
 from jaxvision.errors import InputError
-from jaxvision.models import create_model, describe
-from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.files import expanded
+from jaxvision.models import VGG, ResNet, ViT, create_model, describe
 from jaxvision.models.stages import Variables
 from jaxvision.training.config import DEFINING, Resolved, TrainConfig, flag
 from jaxvision.training.defaults import GENERAL, resolve
+from jaxvision.training.pretrained import Start, load_weights, model_options, module_of
 from jaxvision.training.recipes import find_recipe
-from jaxvision.training.subsets import limited, look_at, open_for_training
+from jaxvision.training.subsets import announce, limited, look_at, open_for_training
 
 log = logging.getLogger(__name__)
+SHARED_FAMILIES = VGG, ResNet, ViT  # timm builds these too, and brings any image to size in one step
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +38,12 @@ class Plan:
 
     config: Resolved
     model: Any
-    preprocess: Preprocess
-    data: Dataset
+    preprocess: Preprocess  # saved with the model
+    transport: Preprocess  # for the training images: the same picture, but a small one is enlarged on the device
+    data: Dataset  # without held-out images that are among `trained`
+    fingerprint: str  # of the data with them
+    trained: Keys  # the training images, and those of the runs that the first weights came from
+    from_classifier: bool  # the first weights were in memory, so `config` does not lead to them
 
     def __post_init__(self) -> None:
         config, classes = self.config, len(self.data.class_names)
@@ -67,7 +75,9 @@ class Plan:
         return {
             "config": self.config.to_json(),
             "classifier": make_config(self.model, self.preprocess, None),
-            "data_fingerprint": self.data.fingerprint,
+            "transport": self.transport.to_json(),
+            "from_classifier": self.from_classifier,
+            "data_fingerprint": self.fingerprint,
             "splits": {name: len(split) for name, split in self.data.splits.items()},
         }
 
@@ -75,32 +85,33 @@ class Plan:
 def with_recipe(config: TrainConfig) -> TrainConfig:
     """`config` over its recipe, with paths that mean the same from any folder."""
     config = config.over(find_recipe(config.recipe)) if config.recipe else config
-    paths = {name: Path(getattr(config, name)) for name in ("data", "weights") if getattr(config, name)}
-    found: dict[str, Any] = {name: str(path.resolve()) for name, path in paths.items() if path.exists()}
-    if config.data == "digits":
-        found.pop("data", None)  # the bundled data, even beside a folder of that name
+    found: dict[str, Any] = {}
+    if config.weights and expanded(config.weights).exists():
+        found["weights"] = str(expanded(config.weights).resolve())
+    path, options = split_options(config.data or "digits")
+    if path != "digits" and expanded(path).exists():  # the bundled data, even beside a folder of that name
+        found["data"] = ",".join([str(expanded(path).resolve()), *map("=".join, options.items())])
     return replace(config, **found)
 
 
-def new_plan(config: TrainConfig, module: nn.Module | None, source: Data | None) -> tuple[Plan, Variables | None]:
+def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Plan, Variables | None]:
     """The plan, and the pretrained weights if there are any."""
     if config.recipe and not config.data and source is None and config.weights:
         raise InputError(f"The recipe {config.recipe} fine-tunes on your own images. Name them with --data.")
+    _check_early(config, start)
     if source is None:
         config = replace(config, data=config.data or "digits")
-    data = open_for_training(config, config.data if source is None else source)  # type: ignore[arg-type]
+    data = announce(open_for_training(config, config.data if source is None else source))  # type: ignore[arg-type]
     images, classes = look_at(data.split("train")), len(data.class_names)
-    if classes == 1:
-        log.warning("%s has one class only, so every answer is right and there is nothing to learn.", data.name)
 
-    pretrained = load_weights(config, data, module) if config.weights else None
+    pretrained, module = load_weights(config, data, start), module_of(start)
     if pretrained:
         model = pretrained.model
     elif module is None or type(module) in TABLES:
         name, options = describe(module) if module else (config.model or "lenet5", {})
         options.pop("num_classes", None)
         colour = {"in_channels": 3} if name == "lenet5" and not images.grey else {}
-        model = create_model(name, **colour | options | _options(config, classes))
+        model = create_model(name, **colour | options | model_options(config, classes))
         config = replace(config, model=name, options={**options, **config.options})
     else:
         model = module
@@ -113,22 +124,33 @@ def new_plan(config: TrainConfig, module: nn.Module | None, source: Data | None)
     if pretrained and known is None and config.normalize is None:
         log.warning("No preprocessing came with these weights, so the training images' own statistics are used.")
         config = replace(config, normalize="data")
-    resolved = resolve(config, model, size, images)
+    resolved = resolve(config, model, size, images, pretrained is not None)
     data = _for_sanity(resolved, data)
-    plan = Plan(resolved, model, _preprocess(resolved, data, size, channels, known), data)
+    transport = _preprocess(resolved, data, size, channels, known)
+    refuse_blank(data, canvas(resolved.augment, transport))
+    preprocess = transport.in_one_step() if isinstance(model, SHARED_FAMILIES) else transport
+    kept = _kept(data, pretrained.membership if pretrained else None)
+    plan = Plan(resolved, model, preprocess, transport, *kept, isinstance(start, Classifier))
     return plan, pretrained.variables if pretrained else None
 
 
-def saved_plan(
-    path: Path, record: dict[str, Any], config: TrainConfig, module: nn.Module | None, source: Data | None
-) -> Plan:
+def _check_early(config: TrainConfig, start: Start) -> None:
+    """Finds a slip in the settings before any time goes into reading the data."""
+    config.over(GENERAL)
+    if start is None and not config.weights:
+        create_model(config.model or "lenet5", **model_options(config, config.options.get("num_classes", 2)))
+
+
+def saved_plan(path: Path, record: dict[str, Any], config: TrainConfig, start: Start, source: Data | None) -> Plan:
     """The plan in `train.json`. Refuses settings or data that would make it another run."""
+    module = module_of(start)
     with about(path):
         saved = TrainConfig.from_json(field(record, "config", dict)).over(GENERAL)  # for settings added since
         model, preprocess, _ = parse_config(field(record, "classifier", dict))
         fingerprint = field(record, "data_fingerprint", str)
         if preprocess is None or (model or module) is None:
             raise InputError("This run trains a module of your own. Resume it in Python, with train(config, model=).")
+        transport = Preprocess.from_json(field(record, "transport", dict, preprocess.to_json()))
     merged = config.over(saved)
     changed = [name for name in DEFINING if getattr(merged, name) != getattr(saved, name)]
     changes = [f"{flag(name)} was {getattr(saved, name)}" for name in changed if name not in ("data", "remat")]
@@ -139,36 +161,24 @@ def saved_plan(
             f"{path.parent} was started with other settings: {'; '.join(changes)}. "
             "Resume with those, or start a new run with another --out."
         )
-    data = _for_sanity(merged, open_for_training(merged, merged.data or "digits" if source is None else source))
+    source = merged.data or "digits" if source is None else source
+    data = _for_sanity(merged, announce(open_for_training(merged, source)))
     if data.fingerprint != fingerprint:
         raise InputError(
             f"{path.parent} was started with other data: the images, labels or order of {data.name} differ. "
             "Resume with the same data, or start a new run with another --out."
         )
-    return Plan(merged, model or module, preprocess, data)
+    # A run that was killed in its first moment has no record of its own yet.
+    records = path.parent / MEMBERSHIP, getattr(start, "membership", None), Path(saved.weights or path) / MEMBERSHIP
+    kept = _kept(data, next((file for file in records if file and file.is_file()), None))
+    return Plan(merged, model or module, preprocess, transport, *kept, field(record, "from_classifier", bool, False))
 
 
-def load_weights(config: TrainConfig, data: Dataset, module: nn.Module | None) -> Classifier:
-    """The weights to start from. Their head is kept only if it was trained for these very classes."""
-    from jaxvision.porting import load
-
-    source = str(config.weights)
-    if module is not None and type(module) not in TABLES:
-        return load(source, model=module)
-    options = {"model": describe(module)[0] if module else config.model, **_options(config, len(data.class_names))}
-    loaded = load(source, **options)
-    if loaded.class_names is not None and tuple(loaded.class_names) != data.class_names:
-        del loaded
-        return load(source, **options, new_head=True)
-    return loaded
-
-
-def _options(config: TrainConfig, classes: int) -> dict[str, Any]:
-    if config.options.get("num_classes", classes) != classes:
-        raise InputError(f"The option num_classes is {config.options['num_classes']}, but the data has {classes}.")
-    if misplaced := [name for name in RUN_OPTIONS if name in config.options and name != "fast"]:
-        raise InputError(f"{misplaced[0]} is not a model option here. Use --dtype, --remat or --freeze.")
-    return {**config.options, "num_classes": classes} | ({"image_size": config.image_size} if config.image_size else {})
+def _kept(data: Dataset, membership: Path | None) -> tuple[Dataset, str, Keys]:
+    """A plan's `data`, `fingerprint` and `trained`."""
+    trained = data.split("train").digests
+    trained = np.union1d(trained, read_membership(membership)) if membership else trained
+    return data.without(trained), data.fingerprint, trained
 
 
 def _for_sanity(config: Resolved, data: Dataset) -> Dataset:
@@ -179,7 +189,6 @@ def _preprocess(config: Resolved, data: Dataset, size: int, channels: int, known
     resize = config.resize[0] if len(config.resize) == 1 else config.resize or None
     filtering: dict[str, Any] = {"interpolation": config.interpolation} if config.interpolation else {}
     if known and config.normalize == "weights":
-        known = replace(known, **filtering)
-        return adapt_preprocess(replace(known, resize=resize, crop=None) if resize else known, data, config.augment)
+        return adapt_preprocess(replace(known, **filtering), data, config.augment, resize)
     chosen = choose_preprocess(data, size=size, channels=channels, augment=config.augment, resize=resize, **filtering)
     return replace(chosen, mean=(0,) * channels, std=(1,) * channels) if config.normalize == "none" else chosen

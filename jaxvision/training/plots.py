@@ -35,7 +35,7 @@ def draw_scores(folder: Path, scores: Scores, split: Split, preprocess: Preproce
 def _samples(folder: Path, names: list[str], plan: Plan) -> None:
     """Some training images, before augmentation."""
     shown = first(plan.data.split("train"), SHOWN)
-    images = np.asarray(shown.images(canvas(plan.config.augment, plan.preprocess)))
+    images = np.asarray(shown.images(canvas(plan.config.augment, plan.transport)))
     titles = [names[label] for label in shown.labels]
     save_grid(folder / "samples.png", images, titles, title="Training images")
 

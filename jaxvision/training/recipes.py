@@ -1,9 +1,8 @@
 """The recipes. Each is a plain `TrainConfig`; whatever it leaves open is chosen as for any other run."""
 
-from pathlib import Path
-
 from jaxvision.convert.documents import about, field, read_json
 from jaxvision.errors import unknown
+from jaxvision.files import expanded
 from jaxvision.training.config import TrainConfig
 
 # Times are for the whole command on 2 CPU cores, Zen 5 unless noted. docs/training.md has the method and the data.
@@ -39,7 +38,7 @@ RECIPES = {
         epochs=16,
         batch_size=32,
         learning_rate=1e-4,
-        best_by="loss",  # a few dozen validation images rank epochs poorly by accuracy
+        options={"dropout": 0.5},  # as in the paper; timm's has none
         head_rate=10,
         freeze="conv2_2",
         augment={"shift": 4, "brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
@@ -72,7 +71,8 @@ def find_recipe(name: str) -> TrainConfig:
     """A recipe by its name, or the settings of an earlier run by its folder or its `train.json`."""
     if name in RECIPES:
         return RECIPES[name]
-    path = Path(name) / "train.json" if Path(name).is_dir() else Path(name)
+    path = expanded(name)
+    path = path / "train.json" if path.is_dir() else path
     if not path.is_file():
         raise unknown("recipe", name, [*RECIPES, "the train.json of a run"])
     with about(path):

@@ -6,26 +6,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
+from jaxvision.data.dataset import write_membership
 from jaxvision.data.settings import Augment
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
+from jaxvision.files import expanded, is_run_folder
 from jaxvision.layers.backend import leave_room_for_torch
+from jaxvision.models.stages import Variables
 from jaxvision.reports.text import printable
 from jaxvision.training import folder as run_folder
-from jaxvision.training.checkpoints import Checkpoints
+from jaxvision.training.checkpoints import Checkpoints, quiet_absl
 from jaxvision.training.config import Resolved, TrainConfig
 from jaxvision.training.devices import Devices, explain_memory, join_hosts, leads, together, warn_of_idle_gpu
 from jaxvision.training.folder import PLAN, PLOTS, RESULT, read_record, write_record
 from jaxvision.training.journal import Journal, Row
 from jaxvision.training.loop import Loop
-from jaxvision.training.plan import Plan, load_weights, new_plan, saved_plan, with_recipe
+from jaxvision.training.plan import Plan, new_plan, saved_plan, with_recipe
 from jaxvision.training.plots import draw_run
-from jaxvision.training.scores import headline
+from jaxvision.training.pretrained import Start, load_weights, module_of
+from jaxvision.training.scores import headline, with_doubts
 from jaxvision.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -52,7 +55,7 @@ class TrainResult:
         return f"{headline(self.scores)}\n{where}" if self.scores else where
 
 
-def train(config: TrainConfig | None = None, model: nn.Module | None = None, data: Data | None = None) -> TrainResult:
+def train(config: TrainConfig | None = None, model: Start = None, data: Data | None = None) -> TrainResult:
     """Trains, picks the best epoch on validation data, and scores the test split once.
 
     >>> result = train(TrainConfig(model="lenet5", data="digits"))
@@ -60,20 +63,22 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
 
     Args:
         model: your own Linen module, in place of `config.model`. It maps float images to logits, and is called with
-            `train=True` or `train=False` if it takes that argument.
+            `train=True` or `train=False` if it takes that argument. Or a `Classifier`, to start from its weights and
+            preprocessing; it is left as it is.
         data: anything that `open_dataset` takes or returns, in place of `config.data`.
     """
     config = with_recipe(config or TrainConfig())
-    if not isinstance(model, nn.Module | None):
-        raise InputError("model= takes a Linen module. A model's name and its weights go in the TrainConfig.")
+    if not isinstance(model, Start):
+        raise InputError("model= takes a Classifier or a Linen module. A name or a path goes in the TrainConfig.")
     join_hosts(config.coordinator, config.hosts, config.host)
     leave_room_for_torch()
     warn_of_idle_gpu()
-    with ExitStack() as stack, explain_memory("Lower --batch-size (--accumulate keeps the update), or try --remat."):
+    smaller = "Lower --batch-size (--accumulate keeps the update), or try --remat."
+    with quiet_absl(), ExitStack() as stack, explain_memory(smaller):
         with together():
             folder = _folder(config, model, data)
             run_folder.check_free(folder, resume=config.resume, overwrite=config.overwrite)
-            claimed = (folder / PLAN).exists() and not (config.resume and (folder / RESULT).exists())
+            claimed = is_run_folder(folder) and not (config.resume and (folder / RESULT).exists())
             if claimed and leads():
                 stack.enter_context(run_folder.locked(folder))
             checkpoints = Checkpoints(folder)
@@ -88,8 +93,8 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
             trainer = Trainer(plan, Devices(jax.devices(), plan.config.batch_size, config.devices))
             stack.callback(trainer.close)
             restored, journal = (record and checkpoints.restore(trainer.shapes())) or (None, Journal())
-            if record and restored is None and plan.config.weights:
-                variables = load_weights(plan.config, plan.data, model).variables
+            if record and restored is None:
+                variables = _first_weights(plan, model)
         _announce(plan, trainer.devices, folder, journal)
         trainer.start(variables, restored, journal.step)
         del variables, restored
@@ -103,7 +108,7 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
             if leads():
                 run_folder.clear(folder, keep_run=bool(record))
                 write_record(folder / PLAN, record or plan.to_json())
-                plan.data.save_membership(folder / MEMBERSHIP)
+                write_membership(folder / MEMBERSHIP, plan.trained)
                 checkpoints.rewind(journal)
                 stack.callback(checkpoints.close)
         with together():
@@ -114,17 +119,30 @@ def train(config: TrainConfig | None = None, model: nn.Module | None = None, dat
         return _finish(loop)
 
 
-def _folder(config: TrainConfig, model: nn.Module | None, data: Data | None) -> Path:
-    if config.out:
-        folder = Path(config.out).expanduser()
-        if config.weights and Path(config.weights).is_relative_to(folder.resolve()):
-            raise InputError(
-                f"The run would replace the weights that it starts from. Choose an --out outside {folder}."
-            )
-        return folder
+def _first_weights(plan: Plan, model: Start) -> Variables | None:
+    """For a run that is resumed before its first checkpoint."""
+    if plan.from_classifier != isinstance(model, Classifier):
+        remedy = "with train(config, model=that classifier)" if plan.from_classifier else "without model=classifier"
+        raise InputError(f"This run has no checkpoint yet, so it must start as it did before. Resume it {remedy}.")
+    pretrained = load_weights(plan.config, plan.data, model)
+    return pretrained.variables if pretrained else None
+
+
+def _folder(config: TrainConfig, model: Start, data: Data | None) -> Path:
+    folder = expanded(config.out) if config.out else _default_folder(config, model, data)
+    sources = [Path(config.weights), Path(config.weights, WEIGHTS)] if config.weights else []
+    sources = [path for path in sources if path.exists()]
+    if isinstance(model, Classifier) and model.membership and not config.resume:
+        sources.append(model.membership)
+    if any(path.resolve().is_relative_to(folder.resolve()) for path in sources):
+        raise InputError(f"The run would replace the weights that it starts from. Choose an --out outside {folder}.")
+    return folder
+
+
+def _default_folder(config: TrainConfig, model: Start, data: Data | None) -> Path:
     if jax.process_count() > 1:
         raise InputError("Several hosts need an --out that they all share.")
-    what = type(model).__name__ if model else config.model or config.weights or "lenet5"
+    what = type(module_of(model)).__name__ if model else config.model or config.weights or "lenet5"
     words = [what, config.data or "digits" if data is None else getattr(data, "name", "data")]
     return run_folder.default_folder(
         words + ["sanity"] * bool(config.sanity_check), latest=config.resume or config.overwrite
@@ -133,10 +151,8 @@ def _folder(config: TrainConfig, model: nn.Module | None, data: Data | None) -> 
 
 def _announce(plan: Plan, devices: Devices, folder: Path, journal: Journal) -> None:
     config, plain = plan.config, vars(Augment())
-    splits = ", ".join(f"{len(split):,} {name}" for name, split in plan.data.splits.items())
     changes = ", ".join(f"{name} {value}" for name, value in vars(config.augment).items() if value != plain[name])
     if leads():
-        log.info("Data: %s, with %d classes; %s", plan.data.name, len(plan.data.class_names), splits)
         name = config.weights or config.model or type(plan.model).__name__
         log.info("Model: %s at %d pixels, %s on %s", name, plan.preprocess.size, config.dtype, devices)
         rate = f"{config.optimizer} at {config.learning_rate:g} ({config.schedule})"
@@ -147,7 +163,7 @@ def _announce(plan: Plan, devices: Devices, folder: Path, journal: Journal) -> N
 def _finish(loop: Loop) -> TrainResult:
     """Scores the chosen weights and draws the plots while the last checkpoint is being written."""
     plan, journal, folder = loop.plan, loop.journal, loop.folder
-    variables, best = loop.best_variables(), journal.best_epoch(plan.config.best_by)
+    variables, best = loop.best_variables(), loop.best_epoch
     name = next((name for name in ("test", "val") if name in plan.data.splits), None)
     scores = loop.best_scores if name == "val" else None
     if name and scores is None:
@@ -166,4 +182,5 @@ def _result(plan: Plan, folder: Path, variables: Any, outcome: dict[str, Any]) -
     if missing := {"history", "best_epoch", "scores"} - outcome.keys():
         raise InputError(f"{folder / RESULT} lacks {min(missing)!r}. Delete it, and --resume will write it again.")
     classifier = plan.classifier(variables, folder.resolve() / MEMBERSHIP)
-    return TrainResult(folder, classifier, plan.config, outcome["history"], outcome["best_epoch"], outcome["scores"])
+    scores = outcome["scores"] and with_doubts(outcome["scores"])
+    return TrainResult(folder, classifier, plan.config, outcome["history"], outcome["best_epoch"], scores)

@@ -1,5 +1,6 @@
 """Scores from per-example results."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,9 @@ class Scores:
     def loss(self) -> float:
         return float(self.losses.mean(dtype=np.float64))
 
+    def __str__(self) -> str:
+        return headline(self.to_json())
+
     def per_class(self) -> list[dict[str, Any]]:
         """Precision, recall and F1 of each class that occurs or is predicted. An undefined score counts as 0."""
         hits, true, predicted = (
@@ -50,12 +54,32 @@ class Scores:
 
     def to_json(self) -> dict[str, Any]:
         overall = {"accuracy": self.accuracy, "top5_accuracy": float(np.mean(self.ranks < 5)), "loss": self.loss}
-        return {"split": self.split, **overall, "examples": self.examples, "classes": self.per_class()}
+        return with_doubts({"split": self.split, **overall, "examples": self.examples, "classes": self.per_class()})
+
+
+def with_doubts(scores: dict[str, Any]) -> dict[str, Any]:
+    """Adds what accuracy alone hides: Wilson's 95% interval, the mean recall, and the weakest class."""
+    count, share, z = scores["examples"], scores["accuracy"], 1.959964
+    reach = z * math.sqrt(share * (1 - share) * count + z**2 / 4)
+    interval = [min(1.0, max(0.0, (share * count + z**2 / 2 + sign * reach) / (count + z**2))) for sign in (-1, 1)]
+    present = [row for row in scores["classes"] if row["examples"]]
+    return scores | {
+        "accuracy_interval": interval,
+        "balanced_accuracy": sum(row["recall"] for row in present) / len(present),
+        "weakest_class": min(present, key=lambda row: (row["recall"], -row["examples"])),
+    }
 
 
 def headline(scores: dict[str, Any]) -> str:
-    """One line for what `Scores.to_json` gave."""
-    return "{split} accuracy {accuracy:.2%}, loss {loss:.4f}, {examples:,} images".format(**scores)
+    """Two lines for what `Scores.to_json` gave."""
+    (low, high), weakest = scores["accuracy_interval"], scores["weakest_class"]
+    right = round(weakest["recall"] * weakest["examples"])
+    return (
+        "{split} accuracy {accuracy:.2%}, loss {loss:.4f}, {examples:,} images\n".format(**scores)
+        + f"95% interval {low:.1%} to {high:.1%}; balanced accuracy {scores['balanced_accuracy']:.1%}; "
+        + f"weakest class {printable(weakest['label'])}, {'never recognised: ' * (not right)}"
+        + f"{right:,} of {weakest['examples']:,} right"
+    )
 
 
 def report(scores: dict[str, Any]) -> str:

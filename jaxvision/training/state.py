@@ -54,3 +54,8 @@ class TrainState(struct.PyTreeNode):
     def variables(self) -> dict[str, Any]:
         """What `model.apply` takes."""
         return {"params": {**self.frozen, **self.params}, **self.collections}
+
+    @property
+    def size(self) -> int:
+        """How many numbers the variables hold."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.variables))

@@ -1,5 +1,6 @@
 """Which images a run trains, validates and tests on."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,17 @@ import numpy as np
 from jaxvision.data.dataset import Dataset, Split, hold_out
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError
+from jaxvision.reports.text import printable
 from jaxvision.training.config import TrainConfig
 from jaxvision.training.defaults import Images
+
+log = logging.getLogger(__name__)
+
+
+def announce(data: Dataset) -> Dataset:
+    """Tells the user how the data was read."""
+    log.info("Data: %s", "\n  ".join(map(printable, data.reading)))
+    return data
 
 
 def open_for_training(config: TrainConfig, source: Data) -> Dataset:

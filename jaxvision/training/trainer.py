@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxvision.classifier import forward_function
@@ -61,10 +60,10 @@ class Trainer:
         if isinstance(self.model, Network):
             running = {"dtype": jnp.dtype(config.dtype), "remat": config.remat, "frozen": self.stages.frozen}
             self.model = self.model.clone(**running, fast=config.options.get("fast", True))
-        self.transform = make_transform(config.augment, preprocess, len(plan.data.class_names))
+        self.transform = make_transform(config.augment, plan.transport, len(plan.data.class_names))
         # Decoding every split now finds a broken file before any time is spent on training.
         self.inputs: dict[str, Any] = {
-            name: split.images(canvas(config.augment, preprocess) if name == "train" else preprocess)
+            name: split.images(canvas(config.augment, plan.transport) if name == "train" else preprocess)
             for name, split in plan.data.splits.items()
         }
         self.cut, size = self._cut(), self.inputs["train"].nbytes
@@ -85,7 +84,7 @@ class Trainer:
         self.state = devices.like_each(create.out_info)
         if restored is None:
             # Optimising the code that draws a small model's weights takes far longer than running it unoptimised.
-            hasty = devices.platform == "cpu" and optax.tree.size(self.state.variables) < HASTY_BELOW
+            hasty = devices.platform == "cpu" and self.state.size < HASTY_BELOW
             options = backend.compiler_options(xla_backend_optimization_level=0) if hasty else None
             creating = compile_aside(create.lower(), options)
 
@@ -101,7 +100,7 @@ class Trainer:
         check_memory(self.program, devices)
         self.state = devices.put(creating.result()(variables, np.uint32(config.seed)) if restored is None else restored)
         if cut:
-            self._cache_features(up_to(cut, forward))
+            self._cache_features(cut)
         images, labels = self.inputs.pop("train"), plan.data.split("train").labels
         if self.streams:
             hosts = {"process_index": jax.process_index(), "process_count": jax.process_count()}
@@ -116,7 +115,7 @@ class Trainer:
     def lower_step(self, state: PyTree) -> jax.stages.Lowered:
         """The program that `advance` runs, for a state of these shapes. Nothing is placed on a device."""
         devices, (row, dtype) = self.devices, self._row("train")
-        weights = optax.tree.size(state.variables)
+        weights = state.size
         self.loops = not self.streams and steps_per_dispatch(self.model, weights, devices.platform) > 1
         count = self.plan.config.batch_size if self.streams else len(self.inputs["train"])
         sharding = devices.split if self.streams else None
@@ -160,13 +159,15 @@ class Trainer:
 
     def _create(self, variables: Variables | None, seed: Array) -> TrainState:
         preprocess, model, classes = self.plan.preprocess, self.plan.model, len(self.plan.data.class_names)
+        blank = jnp.zeros((1, preprocess.size, preprocess.size, preprocess.channels))
         if variables is None:
-            blank = jnp.zeros((1, preprocess.size, preprocess.size, preprocess.channels))
             key = jax.random.key(seed, impl="philox4x32")  # it compiles three times faster than the default
-            logits, variables = model.init_with_output(key, blank, **mode(model, train=False))
-            if jnp.shape(logits) != (1, classes):
+            variables = model.init(key, blank, **mode(model, train=False))
+        if not isinstance(model, Network):
+            shape = jnp.shape(jax.eval_shape(forward_function(model, "__call__", None), variables, blank))
+            if shape != (1, classes):
                 raise InputError(
-                    f"{type(model).__name__} gives an output of shape {list(jnp.shape(logits))} for one image, "
+                    f"{type(model).__name__} gives an output of shape {list(shape)} for one image, "
                     f"but {self.plan.data.name} has {classes} classes. It must return logits, [batch, {classes}]."
                 )
         return TrainState.create(variables, self.optimizer, jax.random.PRNGKey(seed), frozen=self.stages.frozen)
@@ -209,12 +210,16 @@ class Trainer:
             return stage_shapes(self.plan.model)[self.cut].shape[1:], np.float32
         return self.inputs[split].shape[1:], np.uint8
 
-    def _cache_features(self, front: Callable[[Variables, Array], Array]) -> None:
-        counts = list(map(len, self.inputs.values()))
-        log.info("Computing the output of %s once, for %d images.", self.stages.cut, sum(counts))
-        sweep = self._sweep(lambda v, x, _: front(v, x), counts, self.inputs["train"].shape[1:], np.uint8)
-        for name, split in self.plan.data.splits.items():
-            self.inputs[name] = sweep(self.variables, self.inputs[name], split.labels)
+    def _cache_features(self, cut: str) -> None:
+        plan, kinds = self.plan, dict.fromkeys(self.inputs, self.plan.preprocess) | {"train": self.plan.transport}
+        log.info("Computing the output of %s once, for %d images.", cut, sum(map(len, self.inputs.values())))
+        for preprocess in dict.fromkeys(kinds.values()):
+            names = [name for name in kinds if kinds[name] == preprocess]
+            front = up_to(cut, forward_function(plan.model, "__call__", preprocess))
+            counts, row = [len(self.inputs[name]) for name in names], self.inputs[names[0]].shape[1:]
+            sweep = self._sweep(lambda v, x, _, front=front: front(v, x), counts, row, np.uint8)
+            for name in names:
+                self.inputs[name] = sweep(self.variables, self.inputs[name], plan.data.split(name).labels)
 
     def _sweep(self, function: Callable[..., PyTree], counts: Iterable[int], row: tuple[int, ...], dtype: Any) -> Sweep:
         return Sweep(function, self.devices, self.variables, counts, row, dtype, self.plan.preprocess.size)

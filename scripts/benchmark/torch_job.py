@@ -75,7 +75,7 @@ def main(plan: dict, style: str) -> float:
     torch.backends.cudnn.benchmark = True
     feed = torch_data.Loaded if style == "loader" else torch_data.Resident
     batches: dict[str, torch_data.Feed] = {
-        name: feed(split, run, saved["preprocess"], name == "train", DEVICE)
+        name: feed(split, run, plan["transport"], name == "train", DEVICE)
         for name, split in torch_data.splits(Path(run.data), plan["splits"]).items()
     }
     train, module = batches["train"], build(run, saved)

@@ -39,7 +39,7 @@ class Part:
 
     def python(self, *arguments: object, **environment: str) -> subprocess.CompletedProcess[str]:
         """Runs the interpreter. A failure, or the end of the part's time, raises with all that it printed."""
-        with self.started(*arguments, **environment) as process:
+        with self.started(*arguments, quiet=True, **environment) as process:
             try:
                 output, notices = process.communicate(timeout=self.deadline - time.monotonic())
             except subprocess.TimeoutExpired as late:

@@ -37,7 +37,7 @@ def load(tmp_path):
     def load(content, **options):
         path = tmp_path / "my modèle.pth"
         path.write_bytes(content if isinstance(content, bytes) else saved(content))
-        return jv.load(path, **options)
+        return jv.load(path, model="resnet50", depths=MODEL.depths, width=MODEL.width, **options)
 
     return load
 

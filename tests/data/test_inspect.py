@@ -15,7 +15,7 @@ def test_counts_statistics_faults_and_copies(cli, tmp_path, save_image):
 
     done = cli("inspect", root, "--json")
     found = json.loads(done.stdout)
-    assert done.returncode == 1
+    assert done.returncode == 1 and "layout folders" in found["reading"][0]
     assert found["counts"] == {"train": {"$\\x$": 1, "b\x1b[0m": 2}, "val": {"$\\x$": 2, "b\x1b[0m": 0}}
     assert found["sizes"] == [[12, 10, 4], [5, 7, 1]]
     values = np.reshape(pixels, (-1, 3)) / 255
@@ -37,7 +37,8 @@ def test_the_grid_replaces_a_file_only_when_asked(cli, pets, tmp_path):
 
 
 def test_a_folder_of_nothing_but_broken_images(cli, tmp_path):
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a/1.jpg").touch()
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        (tmp_path / label / "1.jpg").touch()
     done = cli("inspect", tmp_path)
     assert done.returncode == 1 and "the file is empty" in done.stdout

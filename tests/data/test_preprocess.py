@@ -1,5 +1,5 @@
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import jax
 import numpy as np
@@ -88,9 +88,9 @@ def test_small_images_stay_small(shape, size, crop, side, pad, stored):
     assert data.split("train").images(canvas(augment, preprocess)).shape[1:3] == (stored, stored)
 
 
-def test_pretrained_preprocessing_changes_only_for_small_images():
+def test_pretrained_preprocessing_takes_the_whole_picture_and_keeps_small_ones_small():
     theirs = Preprocess.imagenet(interpolation="bicubic")
-    assert adapt_preprocess(theirs, noise(300, 400, 3)) == theirs
+    assert adapt_preprocess(theirs, noise(300, 400, 3)) == replace(theirs, resize=(224, 224))
     adapted = adapt_preprocess(theirs, noise(96, 96, 3))
     assert adapted == Preprocess(224, theirs.mean, theirs.std, crop=96, interpolation="bicubic")
     # Fine-tuning that model again, on photographs, must not squeeze them through 96 pixels.

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxvision.data.dataset import hold_out
+from jaxvision.data.decode import load_images
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import open_dataset
 from jaxvision.errors import InputError
@@ -64,6 +65,18 @@ def test_labels_are_matched_to_a_models_classes_by_name(pets):
         open_dataset(pets, class_names=["cat", "dog", "cat"])
 
 
+def test_only_the_numbers_that_occur_are_classes():
+    data = open_dataset(arrays([200002, 100001, 9]))
+    assert data.class_names == ("9", "100001", "200002") and data.split("all").labels.tolist() == [2, 1, 0]
+
+
+def test_the_same_bytes_in_another_shape_are_other_images():
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 48 * 64), np.uint8)
+    for shape in (2, 64, 48), (2, 48, 64):
+        data = open_dataset((pixels.reshape(shape), [0, 1]), val_fraction=0)
+        np.testing.assert_array_equal(data.split("train").images(SMALL), load_images(pixels.reshape(shape), SMALL))
+
+
 def test_numbers_are_class_numbers():
     assert open_dataset(arrays(["10", "2"]), class_names=11).split("all").labels.tolist() == [10, 2]
     assert open_dataset(arrays([2, 0]), class_names=["a", "b", "c"]).split("all").labels.tolist() == [2, 0]
@@ -106,10 +119,12 @@ def test_an_open_data_set_keeps_its_splits_when_given_class_names(pets):
     assert open_dataset(again).fingerprint == again.fingerprint != first.fingerprint
 
 
-def test_one_class_and_one_image(tmp_path, save_image):
+def test_one_class_is_only_for_a_model_that_knows_others(tmp_path, save_image):
     save_image(tmp_path / "only/a.png")
-    data = open_dataset(tmp_path)
-    assert data.class_names == ("only",) and list(data.splits) == ["train"]
+    with pytest.raises(InputError, match="one class only, 'only'"):
+        open_dataset(tmp_path)
+    data = open_dataset(tmp_path, class_names=["other", "only"])
+    assert data.split("train").labels.tolist() == [1] and list(data.splits) == ["train"]
     with pytest.raises(InputError, match="no 'val' images"):
         data.split("val")
 
@@ -120,11 +135,13 @@ def test_one_class_and_one_image(tmp_path, save_image):
         ("./nowhere", "does not exist"),
         ("", "does not exist"),
         ("digits,train=train[:5%]", "takes no train="),
-        (__file__, "neither a folder nor a CSV"),
+        (__file__, "neither a folder, a table nor an archive"),
         ((np.zeros((2, 4, 4)), [0, 1]), "must be uint8"),
         ((np.zeros((2, 3, 8, 8), np.uint8), [0, 1]), "channels come last"),
         ((np.zeros((2, 4, 4), np.uint8), [0]), "one for each image"),
         (arrays([0.0, 1.0]), "integers or strings"),
+        (arrays(["a", None]), "label of image 1 is None"),
+        (arrays(["a", float("nan")]), "label of image 1 is nan"),
         (arrays([0, -1]), "from -1 to 0"),
         (arrays([0, 10**12]), "class numbers run"),
         ({"valid": arrays([0])}, "Did you mean 'val'"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxvision.data import sheets
+from jaxvision.data.layouts.rows import MAX_BYTES
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import open_dataset
 from jaxvision.errors import InputError
@@ -44,7 +44,7 @@ def read(home, content):
 CLEAN = lines("{0}.png,{1}\n", "image,label\n")
 FORMS = {
     "clean": CLEAN,
-    **{code: CLEAN.encode(code) for code in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
+    **{code: CLEAN.encode(code) for code in ("utf-8-sig", "utf-16", "utf-32")},
     **{f"separator {mark!r}": CLEAN.replace(",", mark) for mark in (";", "\t", "|", " ", ", ", " ; ")},
     **{f"line end {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", "\n,\n\n", ",,\n")},
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -84,7 +84,7 @@ def test_absolute_paths(home):
 
 @settings(max_examples=100)
 @given(
-    st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=6),
+    st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters=";|"), min_size=1, max_size=6),
     st.sampled_from(["utf-8", "utf-16"]),
 )
 def test_labels_stay_text_in_any_script(home, label, encoding):
@@ -93,21 +93,11 @@ def test_labels_stay_text_in_any_script(home, label, encoding):
     assert found[0][1] == unicodedata.normalize("NFC", label)
 
 
-def test_another_code_page_must_be_named(home):
-    with pytest.raises(InputError, match="encoding=cp1251"):
-        read(home, CLEAN.replace("Käfer", "жук").encode("cp1251"))
-    assert listed(home, f"{home},encoding=cp1251")[-1][1] == "жук"
-
-
-def test_a_file_taken_for_windows_1252_gets_a_notice(home, caplog):
-    czech = CLEAN.replace("Käfer", "kočka")
-    for content in (czech.encode(), czech.encode("utf-16"), CLEAN.replace("ä", "a").encode("cp1252")):
-        read(home, content)
-    assert not caplog.text
-    read(home, czech.encode("cp1250"))
-    assert all(part in caplog.text for part in ("train.csv", "Windows-1252", "'koèka'", "encoding="))
-    caplog.clear()
-    assert listed(home, f"{home},encoding=cp1250")[-1][1] == "kočka" and not caplog.text
+@pytest.mark.parametrize(("label", "encoding"), [("жук", "cp1251"), ("kočka", "cp1250"), ("Käfer", "cp1252")])
+def test_a_code_page_must_be_named(home, label, encoding):
+    with pytest.raises(InputError, match=r"train\.csv is not text in Unicode.*encoding="):
+        read(home, CLEAN.replace("Käfer", label).encode(encoding))
+    assert listed(home, f"{home},encoding={encoding}")[-1][1] == label
 
 
 def test_a_class_name_is_preferred_to_its_number(home):
@@ -124,17 +114,17 @@ def test_a_column_may_give_the_split(tmp_path, save_image):
 
 def test_names_may_lie_in_their_labels_folders(pets):
     (pets / "labels.csv").write_text("file,label\n00.png,cat\n01.png,dog\n02.png,cat\n")
-    assert listed(pets) == [("cat/00.png", "cat"), ("dog/01.png", "dog"), ("cat/02.png", "cat")]
+    assert listed(pets, f"{pets},layout=table") == [("cat/00.png", "cat"), ("dog/01.png", "dog"), ("cat/02.png", "cat")]
 
 
-def test_a_competitions_unlabelled_files_are_passed_over(tmp_path, save_image, caplog):
+def test_a_competitions_unlabelled_files_are_passed_over(tmp_path, save_image):
     for name in ("train/0.png", "train/1.png", "train/2.png", "test/3.png"):
         save_image(tmp_path / name)
     (tmp_path / "train.csv").write_text(",id,label\n0,2,0\n1,0,1\n2,1,1\n")
     (tmp_path / "test.csv").write_text("id\n3\n")
     (tmp_path / "sample_submission.csv").write_text("id,label\n3,0\n")
     assert listed(tmp_path) == [("train/2.png", "0"), ("train/0.png", "1"), ("train/1.png", "1")]
-    assert "test.csv lists images but no labels" in caplog.text
+    assert "1 in test/" in "\n".join(open_dataset(tmp_path).reading)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +142,7 @@ def test_a_competitions_unlabelled_files_are_passed_over(tmp_path, save_image, c
         (CLEAN + "001.png,dog\n", "row 7: .* but 'cat' in train.csv, row 2"),
         ("image,colour,kind\n001,a,x\n002,a,y\n003,b,y\n", "any of 'colour', 'kind'"),
         (b"PK\x03\x04\0\0\x08\0\x81\x8d", "not text"),
-        ("a," * 300 + "b\n", "over 256 columns"),
+        ("a," * 5000 + "b\n", "over 4,096 columns"),
     ],
 )
 def test_mistakes_are_named(home, content, message):
@@ -162,15 +152,16 @@ def test_mistakes_are_named(home, content, message):
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
-        file.truncate(sheets.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="128 MiB"):
         open_dataset(tmp_path / "big.csv")
 
 
 def test_the_same_names_in_two_folders_are_ambiguous(home):
     (home / "list.txt").write_text(CLEAN, "utf-8")
-    with pytest.raises(InputError, match=r"train_images and in .*val_images"):
+    with pytest.raises(InputError, match=r"train_images/001.png or .*val_images/001.png.*images=train_images"):
         open_dataset(home / "list.txt")
+    (home / "list.txt").unlink()
 
 
 @pytest.mark.parametrize("header", ["", "image,label\n"])

@@ -39,6 +39,7 @@ def test_it_serves_in_a_process_without_jaxvision(cli, saved, tmp_path):
     subprocess.run([sys.executable, "-c", SERVER], cwd=tmp_path, check=True)
     assert_allclose(np.load(tmp_path / "logits.npy"), expected(classifier, images), atol=1e-5)
     about = json.loads((tmp_path / "model.jax.json").read_text())
+    assert about["jax_version"] == jax.__version__
     assert (about["input"]["shape"], about["class_names"]) == (["batch", 28, 28, 1], classifier.class_names)
 
 

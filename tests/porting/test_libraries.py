@@ -11,9 +11,9 @@ from PIL import Image
 import jaxvision as jv
 from jaxvision.convert import timm_config
 from jaxvision.convert.adapt import resample_positions
-from jaxvision.convert.description import imagenet_names
 from jaxvision.convert.tables import to_variables, torch_shapes
 from jaxvision.data.decode import load_images
+from jaxvision.data.imagenet import imagenet_names
 from jaxvision.porting.exporting import save_timm
 from tests.convert.samples import error, identical, narrow, random_state
 
@@ -153,7 +153,7 @@ def test_transformers_as_a_sharded_folder_and_as_a_live_module(tmp_path, build, 
 def test_a_transformers_file_implies_its_epsilon_and_defers_to_a_config_beside_it(tmp_path):
     module, _ = transformers_vit()
     torch.save(module.state_dict(), tmp_path / "pytorch_model.bin")
-    assert jv.load(tmp_path / "pytorch_model.bin", num_heads=2).model.eps == 1e-12
+    assert jv.load(tmp_path / "pytorch_model.bin", model="vit_b16", depth=2, num_heads=2).model.eps == 1e-12
     (tmp_path / "config.json").write_text(json.dumps(module.config.to_dict() | {"hidden_act": "gelu_new"}))
     with pytest.raises(jv.InputError, match="hidden_act='gelu_new'"):
         jv.load(tmp_path / "pytorch_model.bin", num_heads=2)
@@ -166,11 +166,11 @@ def test_a_standard_size_implies_the_heads_and_old_torchvision_keys_load(tmp_pat
     for old, new in renames.items():
         state = {key.replace(old, new): value for key, value in state.items()}
     torch.save(state, tmp_path / "vit.pth")
-    assert jv.load(tmp_path / "vit.pth").model == model
+    assert jv.load(tmp_path / "vit.pth", model="vit_ti16").model == model
     del state["encoder.pos_embedding"]
     torch.save(state, tmp_path / "vit.pth")
     for name in (None, "vit_ti16"):
-        with pytest.raises(jv.InputError, match="pos"):
+        with pytest.raises(jv.InputError, match="pos" if name else "--model"):
             jv.load(tmp_path / "vit.pth", model=name)
 
 

@@ -69,9 +69,10 @@ def test_everybodys_names_for_lenet_imply_no_defaults(tmp_path):
     state = torch_ref.create_model("lenet5").state_dict()
     torch.save(state, tmp_path / "ours.pt")
     torch.save({key.replace("head", "fc2"): value for key, value in state.items()}, tmp_path / "theirs.pt")
-    with pytest.raises(jv.InputError, match="do not show its activation, pool"):
-        jv.load(tmp_path / "theirs.pt")
-    assert jv.load(tmp_path / "ours.pt").model == jv.load(tmp_path / "theirs.pt", model="lenet5").model
+    for file in ("ours.pt", "theirs.pt"):
+        with pytest.raises(jv.InputError, match=r"--model lenet5 .* assumes .*activation=relu; pool=avg"):
+            jv.load(tmp_path / file)
+        assert jv.load(tmp_path / file, model="lenet5").model == jv.create_model("lenet5")
 
 
 def test_an_all_zero_head_does_not_hide_the_encoder():
@@ -98,7 +99,9 @@ def test_an_all_zero_head_does_not_hide_the_encoder():
 )
 def test_own_modules_show_their_options(build, form, seen, trained, agree):
     module = trained(build())
-    classifier = jv.from_torch(module)
+    classifier = jv.from_torch(
+        module, **{"dropout": 0.1} if build is own.EncoderViT else {}
+    )  # none after its embedding
     assert {key: getattr(classifier.model, key) for key in seen} == seen
     agree(classifier, module, form)
 
@@ -106,16 +109,31 @@ def test_own_modules_show_their_options(build, form, seen, trained, agree):
 @pytest.mark.parametrize(
     ("build", "form", "asked", "answer"),
     [
-        (own.LeNet, jax.nn.log_softmax, "--activation --pool", {"activation": "tanh", "pool": "max", "image_size": 28}),
-        (own.alexnet, jax.nn.softmax, "variant", {"variant": "paper", "lrn": False, "dropout": 0.25}),
-        (own.vgg, same, "--model vgg11", {"depths": (1, 1, 2, 2, 2), "image_size": 32}),
+        (
+            own.LeNet,
+            jax.nn.log_softmax,
+            "activation=relu; pool=avg",
+            {"model": "lenet5", "activation": "tanh", "pool": "max", "image_size": 28},
+        ),
+        (
+            own.alexnet,
+            jax.nn.softmax,
+            "variant",
+            {"model": "alexnet", "variant": "paper", "lrn": False, "dropout": 0.25},
+        ),
+        (own.vgg, same, "--model vgg11", {"model": "vgg11", "image_size": 32}),
         (
             own.sequential_vit,
             same,
-            "--num-heads --attention-scaling",
-            {"num_heads": 4, "attention_scaling": "after_softmax"},
+            "num_heads=... --option attention_scaling=...",
+            {"model": "vit_b16", "depth": 2, "num_heads": 4, "attention_scaling": "after_softmax"},
         ),
-        (own.EncoderViT, same, "--num-heads --eps --pool", {"num_heads": 2, "eps": 1e-5, "pool": "cls"}),
+        (
+            own.EncoderViT,
+            same,
+            "num_heads=... --option eps=... --option pool=...",
+            {"model": "vit_b16", "depth": 2, "num_heads": 2, "eps": 1e-5, "pool": "cls"},
+        ),
     ],
 )
 def test_a_file_asks_for_what_it_does_not_show(build, form, asked, answer, file_of, trained, agree):
@@ -141,7 +159,7 @@ def test_an_empty_tensor_in_a_vit_of_ones_own_is_refused(tmp_path, key):
     state = own.EncoderViT().state_dict()
     torch.save(state | {key: state[key][:0]}, tmp_path / "vit.pt")
     with pytest.raises(jv.InputError):
-        jv.load(tmp_path / "vit.pt", num_heads=2, eps=1e-5, pool="cls")
+        jv.load(tmp_path / "vit.pt", model="vit_b16", depth=2, num_heads=2, eps=1e-5, pool="cls")
 
 
 def changed(name, change):
@@ -184,7 +202,7 @@ def test_an_example_sets_the_size_and_unused_layers_are_reported(caplog):
 def test_a_head_beside_the_backbone_is_adopted_and_announced_once(caplog, trained, agree):
     backbone = changed("resnet50", lambda m: setattr(m, "fc", torch.nn.Identity()))
     module = trained(torch.nn.Sequential(backbone, torch.nn.Dropout(), torch.nn.Linear(128, 5, bias=False)))
-    agree(jv.from_torch(module, image_size=32), module)
+    agree(jv.from_torch(module, image_size=32, drop_path=0), module)
     assert caplog.text.count("Took 2 as the head") == 1
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import jaxvision as jv
 from jaxvision.data.settings import Augment
+from jaxvision.layers import backend
 from jaxvision.models import MODELS
 from jaxvision.models.stages import variable_shapes
 from jaxvision.training.config import DEFINING, TrainConfig
@@ -29,7 +31,7 @@ JSON = st.recursive(
 @given(st.sampled_from([*DEFINING, "other"]), JSON)
 def test_any_json_gives_a_config_or_a_clear_error(name, value):
     with contextlib.suppress(jv.InputError):
-        resolve(TrainConfig.from_json({name: value}), MODELS["lenet5"], 32, Images(100, 28, True), "cpu")
+        resolve(TrainConfig.from_json({name: value}), MODELS["lenet5"], 32, Images(100, 28, True), False)
 
 
 @pytest.mark.parametrize(
@@ -59,19 +61,20 @@ def test_bad_settings_are_named(values, message):
 )
 def test_defaults_decide_everything_and_survive_json(name, images, weights, platform):
     model = MODELS[name]
-    config = resolve(TrainConfig(weights=weights), model, model.image_size, images, platform)
+    with patch.multiple(backend, platform=lambda: platform, is_ampere_or_later=lambda: platform == "gpu"):
+        config = resolve(TrainConfig(weights=weights), model, model.image_size, images, bool(weights))
     undecided = {name for name in DEFINING if getattr(config, name) is None}
-    assert undecided <= {"model", "weights", "data", "image_size", "val_fraction", "interpolation"}
+    assert undecided <= {"model", "weights", "subtree", "data", "image_size", "val_fraction", "interpolation"}
     assert config.dtype == {"cpu": "float32", "gpu": "bfloat16"}[platform]
     assert 2 <= config.batch_size <= max(2, images.count) and not (images.grey and config.augment.hflip)
     again = TrainConfig.from_json(json.loads(json.dumps(config.to_json())))
-    assert resolve(again, model, model.image_size, images, "cpu") == config
+    assert resolve(again, model, model.image_size, images, bool(weights)) == config
 
 
 def test_flags_override_a_recipe_part_by_part():
     recipe = TrainConfig(epochs=9, seed=4, options={"depth": 2, "width": 8}, augment={"erase": 0.3, "hue": 0.1})
     given = TrainConfig(seed=0, options={"depth": 3}, augment={"erase": 0})
-    config = resolve(given.over(recipe), MODELS["vit_compact"], 32, Images(5000, 32, False), "cpu")
+    config = resolve(given.over(recipe), MODELS["vit_compact"], 32, Images(5000, 32, False), False)
     assert (config.epochs, config.seed, config.options) == (9, 0, {"depth": 3, "width": 8})
     assert config.augment == Augment(shift=4, hflip=0.5, hue=0.1)
     assert with_recipe(TrainConfig(recipe="lenet-mnist", data="digits")).data == "digits"

@@ -71,7 +71,7 @@ def test_frozen_stages_keep_weights_and_statistics_and_have_no_optimizer_state(f
     settings = {"weights": source, "freeze": "layer3_0", "augment": {"shift": 1}}
     assert changed(fit(**settings), source) == {"layer4_0", "head"}
     plan, _ = new_plan(jv.TrainConfig(**settings), None, fit.data)
-    paths = str(list(jax.tree.leaves_with_path(trainer.Trainer(plan, Devices()).shapes().opt_state)))
+    paths = str(list(jax.tree.leaves_with_path(trainer.Trainer(plan, Devices(jax.devices())).shapes().opt_state)))
     assert "layer4_0" in paths and "layer3_0" not in paths and "stem" not in paths
 
 

@@ -14,6 +14,7 @@ import pytest
 import jaxvision as jv
 from jaxvision.data.batches import example_order
 from jaxvision.data.settings import Augment
+from jaxvision.layers import backend
 from jaxvision.training import devices, loop, trainer
 from jaxvision.training.losses import cross_entropy
 from jaxvision.training.schedules import plateau_rate
@@ -71,6 +72,9 @@ def test_many_steps_a_dispatch_change_nothing(fit, monkeypatch):
 
 
 def test_a_run_compiles_three_programs(fit, caplog):
+    backend.compiler_options(
+        xla_backend_optimization_level=0
+    )  # a process tries each compiler option once, on an empty program
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         fit(max_steps=7, schedule="plateau", patience=0, reload_best=True, average=0.5)
     compiled = [record.getMessage() for record in caplog.records if record.getMessage().startswith("Compiling")]
@@ -173,9 +177,10 @@ def test_weights_that_overflow_in_the_last_step_are_never_saved(fit, tmp_path):
     assert not (tmp_path / "run/model.safetensors").exists()
 
 
-def test_one_class(fit, linear, blobs, caplog):
-    result = fit(module=linear(1), images=(blobs(12)[0], ["cat"] * 12), epochs=1, plots=True)
-    assert result.accuracy == 1 and "one class only" in caplog.text and len(list(result.folder.glob("plots/*"))) == 4
+def test_one_class_stops(fit, linear, blobs, tmp_path):
+    with pytest.raises(jv.InputError, match="one class only"):
+        fit(module=linear(1), images=(blobs(12)[0], ["cat"] * 12))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("count", [3, 7])

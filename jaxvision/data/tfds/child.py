@@ -5,6 +5,7 @@ import logging
 import sys
 from difflib import get_close_matches
 from functools import partialmethod
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ def find_or_prepare(name: str, folders: list[str], downloads: list | None) -> An
             except tfds.core.DatasetNotFoundError:
                 continue
         builder = _builder(name, family, home, downloads)
+        if find_spec("array_record") is None:
+            raise InputError(
+                f"Preparing {name} needs array_record, which has no build for Windows. Download the data set's own "
+                "files, and pass their folder instead."
+            )
         manual = Path(home) / "downloads" / "manual" / family  # MNIST's and Fashion-MNIST's files share their names
         print(f"Preparing {name} in {home}. This happens once.", file=sys.stderr)
         try:

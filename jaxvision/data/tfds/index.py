@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from array_record.python.array_record_module import ArrayRecordReader
 from tensorflow_datasets.proto import tf_example_pb2
 
 from jaxvision.errors import InputError
@@ -83,6 +82,8 @@ def _instructions(info: Any, wanted: str) -> list[Any]:
 
 
 def _array_records(path: str, start: int, stop: int) -> Iterator[tuple[int, int, bytes]]:
+    from array_record.python.array_record_module import ArrayRecordReader  # it has no build for Windows
+
     reader = ArrayRecordReader(path)
     for first in range(start, stop, 256):
         for number, record in enumerate(reader.read(first, min(first + 256, stop)), first):

@@ -42,7 +42,8 @@ def list_tfds(name: str, slices: Mapping[str, str]) -> Listing:
         index = np.load(index_path)
     parts = np.split(index["label"], np.cumsum(list(about["sizes"].values()))[:-1])
     pool = RecordPool(str(stem), about["shards"], index)
-    return Listing(pool, dict(zip(about["sizes"], parts, strict=True)), about["class_names"])
+    read_as = ["layout TensorFlow Datasets", *(f"{split} is {part}" for split, part in slices.items())]
+    return Listing(pool, dict(zip(about["sizes"], parts, strict=True)), about["class_names"], read_as)
 
 
 def _stamps(about: dict[str, Any]) -> list[str]:
