@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class DiskArray:
         self.shape = (len(places), *row_shape)
         self.nbytes = math.prod(self.shape)
         self._offsets = places * math.prod(row_shape)
-        self._path, self._file, self._turn = path, path.open("rb", buffering=0), threading.Lock()
+        self._path, self._file, self._turn = path, path.open("rb"), threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
@@ -64,10 +65,12 @@ class DiskArray:
         # On a CPU, JAX adopts memory that starts at a multiple of 64, and copies any other.
         spare = np.empty(offsets.size * math.prod(self.shape[1:]) + 64, np.uint8)
         rows = spare[-spare.ctypes.data % 64 :][: len(spare) - 64].reshape(-1, *self.shape[1:])
+        # Rows that lie side by side in the file are read at once.
+        starts = np.flatnonzero(np.diff(offsets.ravel(), prepend=offsets.ravel()[:1]) != math.prod(self.shape[1:]))
         with self._turn:
-            for row, offset in zip(rows, offsets.ravel().tolist(), strict=True):
-                self._file.seek(offset)
-                if self._file.readinto(row.data) != row.nbytes:
+            for start, stop in pairwise([*starts.tolist(), len(rows)]):
+                self._file.seek(offsets.flat[start])
+                if self._file.readinto(rows[start:stop].data) != rows[start:stop].nbytes:
                     raise InputError(f"{self._path} was cut short while in use. Run the command again to rebuild it.")
         return rows.reshape(*offsets.shape, *self.shape[1:])
 

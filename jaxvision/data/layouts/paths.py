@@ -21,6 +21,7 @@ class Finder:
     def __init__(self, sorting: Sorting) -> None:
         self.sorting = sorting
         self._with_folders = set(sorting.splits.values())
+        self._folders = {folded(name_of(folder)) for folder in sorting.tree.children}
         self._indexes: dict[tuple[int, bool], dict[str, list[str]]] = {}
 
     def depth(self, home: str, cells: Sequence[str]) -> int | None:
@@ -36,7 +37,7 @@ class Finder:
         cell = cell.replace("\\", "/")
         end = "/".join(part for part in cell.split("/", drop)[-1].split("/") if part != ".") if "/" in cell else cell
         found = self._ending_in(end)
-        if len(found) > 1 and label:
+        if len(found) > 1 and label and folded(label) in self._folders:
             found = self._ending_in(f"{label}/{end}") or found
         if not found:  # it may lie outside the folder, or have no ending
             written = cell if os.path.isabs(cell) else f"{home}/{cell}"  # noqa: PTH117  (a Path for each row is slow)

@@ -123,6 +123,8 @@ def join(sheets: Iterable[tuple[str, Rows]], sorting: Sorting, options: Options)
     for path, rows in sheets:
         if columns := make_table(path, rows, finder, options):
             tables += filter(None, [_list(columns, sorting, finder, options, features)])
+    if not tables:
+        return None
     labelled: dict[str, Example] = {}
     for example in (example for table in tables for example in table.examples if example.label):
         if (first := labelled.setdefault(example.path, example)).label != example.label:
