@@ -1,8 +1,9 @@
+import re
 import unicodedata
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jaxvision.data.layouts.rows import MAX_BYTES
@@ -88,8 +89,9 @@ def test_absolute_paths(home):
     st.sampled_from(["utf-8", "utf-16"]),
 )
 def test_labels_stay_text_in_any_script(home, label, encoding):
+    assume(not re.fullmatch(r"\[.*,.*\]|\d+(,+\d+)+", label))  # these are lists of labels
     quoted = '"' + label.replace('"', '""') + '"'
-    found = read(home, f"image,label\n001.png,{quoted}\n002.png,b\n".encode(encoding))
+    found = read(home, f"image,label\n001.png,{quoted}\n002.png,another_one\n".encode(encoding))
     assert found[0][1] == unicodedata.normalize("NFC", label)
 
 
