@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxvision import backend
+from jaxvision.backend import inference_batch_size
 from jaxvision.convert.saved import carry_membership, make_config, write_model
 from jaxvision.data.decode import REPLACE, Picture, each_picture, title, try_images, unusable
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, not_finite
 from jaxvision.files import PathLike, expanded, refuse_existing
-from jaxvision.layers import backend
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
@@ -202,13 +203,3 @@ def _program(model: nn.Module, method: str, preprocess: Preprocess | None, neste
 
 
 _shared_program = lru_cache(maxsize=32)(_program)
-
-
-def inference_batch_size(count: int, side: int) -> int:
-    """A power of two, so that few shapes are ever compiled, which pads `count` images by little.
-
-    That is at most an eighth, or less than the pixels of one 224-pixel image.
-    """
-    most = max((16 if backend.platform() == "cpu" else 64) * 224**2 // side**2, 1)
-    sizes = [1 << power for power in range(most.bit_length())]
-    return max(size for size in sizes if -max(count, 1) % size <= max(count // 8, (224**2 - 1) // side**2))

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxvision import backend
 from jaxvision.classifier import Classifier, class_logits
 from jaxvision.data.decode import Picture, load_images
 from jaxvision.errors import InputError, not_finite, unknown
-from jaxvision.layers import backend
-from jaxvision.models import ViT
 from jaxvision.models.network import Images, Network
 from jaxvision.models.stages import Variables, record_stages, replace_stage, stage_shapes
+from jaxvision.models.vit import ViT
 
 Heat = Float[Array, "batch rows columns"]  # from 0 to 1 in each image
 

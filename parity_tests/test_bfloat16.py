@@ -14,6 +14,7 @@ from jaxvision.parity.report import relative_error
 from jaxvision.parity.twins import arrays, random_images, random_twin, repeatable
 from jaxvision.training.losses import cross_entropy
 from parity_tests.members import NARROW
+from tests.layers.forms import as_form
 
 BATCH, DRAWS = 8, 6
 
@@ -78,7 +79,7 @@ def test_fused_attention_loses_no_more_than_the_written_out_form(tokens, measure
 
     def results(fast, dtype):
         def attend(x):
-            return SelfAttention(2, fast=fast).apply(variables, x.astype(dtype), None, False).astype(x.dtype)
+            return as_form(fast, SelfAttention(2).apply)(variables, x.astype(dtype), None, False).astype(x.dtype)
 
         return backend.jit(lambda x: (attend(x), *jax.vjp(attend, x)[1](cotangent)))(x)
 

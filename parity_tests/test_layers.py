@@ -18,6 +18,7 @@ from jaxvision.models.stages import variable_shapes
 from jaxvision.models.vit import sincos_positions
 from jaxvision.parity.pair import to_channels_first
 from jaxvision.parity.twins import channels_last
+from tests.layers.forms import as_form
 
 KEY = jax.random.key(0)
 both_lowerings = pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
@@ -72,10 +73,10 @@ def test_batch_norm_refuses_one_value():
 
 @both_lowerings
 def test_padding_is_even_at_stride_two(fast):
-    conv = layers.Conv(1, 3, stride=2, padding=1, use_bias=False, fast=fast)
+    conv = layers.Conv(1, 3, stride=2, padding=1, use_bias=False)
     ones = {"params": {"kernel": np.ones((3, 3, 1, 1), np.float32)}}
-    assert_array_equal(jax.jit(conv.apply)(ones, row(1, 2, 3, 4)).ravel(), [3, 9])
-    pool = jax.jit(lambda x: layers.max_pool(x, 3, 2, 1, fast=fast))
+    assert_array_equal(jax.jit(as_form(fast, conv.apply))(ones, row(1, 2, 3, 4)).ravel(), [3, 9])
+    pool = jax.jit(lambda x: as_form(fast, layers.max_pool)(x, 3, stride=2, padding=1))
     assert_array_equal(pool(row(1, 2, 3, 4)).ravel(), [2, 4])
     assert_array_equal(pool(-row(1, 2, 3, 4)).ravel(), [-1, -2])  # the border is no zero
 
@@ -91,8 +92,10 @@ def test_adaptive_windows_are_uneven(values, expected):
 def test_products_are_true_float32(fast):
     """TF32 would round 1024.5. Only a GPU can fail this."""
     x, eye = np.full((64, 8, 8, 64), 1024.5, np.float32), np.eye(64, dtype=np.float32)
-    for layer, kernel in (layers.Dense(64, fast=fast), eye), (layers.Conv(64, 1, fast=fast), eye[None, None]):
-        assert_array_equal(jax.jit(layer.apply)({"params": {"kernel": kernel, "bias": 0 * eye[0]}}, x), x)
+    for layer, kernel in (layers.Dense(64), eye), (layers.Conv(64, 1), eye[None, None]):
+        assert_array_equal(
+            jax.jit(as_form(fast, layer.apply))({"params": {"kernel": kernel, "bias": 0 * eye[0]}}, x), x
+        )
 
 
 def assert_same_with_gradient(ours, theirs, x):
@@ -111,7 +114,9 @@ def assert_same_with_gradient(ours, theirs, x):
 def test_ties_send_the_gradient_where_pytorch_does(window, fast):
     x = np.random.default_rng(0).integers(-1, 2, (2, 9, 8, 3)).astype(np.float64)
     assert_same_with_gradient(
-        lambda x: layers.max_pool(jax.nn.relu(x), *window, fast=fast), lambda x: F.max_pool2d(F.relu(x), *window), x
+        lambda x: as_form(fast, layers.max_pool)(jax.nn.relu(x), window[0], stride=window[1], padding=window[2]),
+        lambda x: F.max_pool2d(F.relu(x), *window),
+        x,
     )
 
 

@@ -30,7 +30,7 @@ class Flags(WeightsFlags):
 
 
 def run(flags: Flags) -> None:
-    from jaxvision.training.devices import warn_of_idle_gpu
+    from jaxvision.backend import warn_of_idle_gpu
     from jaxvision.training.evaluation import evaluate_split, open_for_evaluation
     from jaxvision.training.plots import draw_scores
     from jaxvision.training.scores import report

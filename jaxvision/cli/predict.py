@@ -27,7 +27,7 @@ class Flags(WeightsFlags):
 def run(flags: Flags) -> None:
     if not flags.paths:
         raise InputError("Name at least one image file or folder after the weights.")
-    from jaxvision.training.devices import warn_of_idle_gpu
+    from jaxvision.backend import warn_of_idle_gpu
 
     warn_of_idle_gpu()
     predictions = flags.load().predictions(flags.paths, flags.top_k)

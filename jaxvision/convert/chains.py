@@ -11,7 +11,10 @@ from jaxvision.convert.arrays import State
 from jaxvision.convert.matching import USE_MODULE, Layer, Match, by_number, split_layers, stem
 from jaxvision.convert.tables import layer_table
 from jaxvision.errors import InputError, some
-from jaxvision.models import MODELS, VGG, AlexNet, LeNet
+from jaxvision.models import MODELS
+from jaxvision.models.alexnet import AlexNet
+from jaxvision.models.lenet import LeNet
+from jaxvision.models.vgg import VGG
 
 
 def match_chain(state: State, options: dict[str, Any], named: Any, traced: bool) -> Match:

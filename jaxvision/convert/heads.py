@@ -6,7 +6,7 @@ from collections.abc import Collection
 from jaxvision.convert.arrays import State
 from jaxvision.convert.layouts import BLOCK, LAYOUTS
 from jaxvision.errors import InputError, some
-from jaxvision.models import VGG
+from jaxvision.models.vgg import VGG
 
 
 def head_name(keys: Collection[str]) -> str | None:

@@ -17,8 +17,13 @@ from jaxvision.convert.matching import USE_MODULE, Match, shape_of
 from jaxvision.convert.tables import check_shapes, layer_table, to_variables, torch_shapes
 from jaxvision.convert.variants import refuse_marked, refuse_other_resnet
 from jaxvision.errors import InputError, some
-from jaxvision.models import MODELS, VGG, AlexNet, LeNet, Network, ResNet, ViT, create_model, describe
+from jaxvision.models import MODELS, Network, create_model, describe
+from jaxvision.models.alexnet import AlexNet
+from jaxvision.models.lenet import LeNet
 from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.models.resnet import ResNet
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
 REGULARISERS = ("dropout", "attention_dropout", "drop_path")  # rates that change nothing in evaluation

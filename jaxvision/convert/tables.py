@@ -8,8 +8,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxvision.convert.arrays import State, owned
 from jaxvision.errors import InputError, some
-from jaxvision.models import VGG, AlexNet, LeNet, Network, ResNet, ViT
+from jaxvision.models import Network
+from jaxvision.models.alexnet import AlexNet
+from jaxvision.models.lenet import LeNet
+from jaxvision.models.resnet import ResNet
 from jaxvision.models.stages import Variables, variable_shapes
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 
 # A Flax layer, then the start of its PyTorch keys. A weight that belongs to no layer has a row of its own.
 Table = dict[str, str]

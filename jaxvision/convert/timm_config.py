@@ -9,7 +9,10 @@ from jaxvision.convert.documents import field
 from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import UNSTATED, Preprocess
 from jaxvision.errors import InputError
-from jaxvision.models import MODELS, VGG, Network, ResNet, ViT, create_model, describe
+from jaxvision.models import MODELS, Network, create_model, describe
+from jaxvision.models.resnet import ResNet
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 
 VIT_SIZES = {
     "tiny": ("vit_ti16", {}),

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxvision.backend import fence
 from jaxvision.data import colour, geometry
 from jaxvision.data.geometry import Boxes, Images, Pixels
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
 from jaxvision.errors import InputError
-from jaxvision.layers.backend import fence
 
 Draws = Iterator[Float[Array, " batch"]]  # each is uniform from 0 to 1
 Targets = Float[Array, "batch classes"]

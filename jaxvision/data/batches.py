@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxvision.backend import fence
 from jaxvision.data.cache import Rows
 from jaxvision.errors import InputError
-from jaxvision.layers.backend import fence
 
-_HOST_BUDGET = 1 << 30  # bytes of resident data where the device is the CPU
 _PREFETCH_BYTES = 1 << 28
 _ROUNDS = 8
 
@@ -61,12 +60,6 @@ def take_batch(
     # Fused with its neighbours, a copy works out its indices again for every value and is not vectorised.
     order = fence(example_order(seed, jnp.asarray(step), len(labels), batch_size))
     return fence((images.at[order].get(mode="promise_in_bounds"), labels[order]))
-
-
-def fits_on_device(nbytes: int) -> bool:
-    """Whether data of this size may stay resident: within a quarter of an accelerator's memory, or 1 GiB on a CPU."""
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return nbytes <= (memory // 4 if memory else _HOST_BUDGET)
 
 
 def stream_batches(

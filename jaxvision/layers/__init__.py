@@ -1,7 +1,7 @@
-"""Layers with PyTorch's semantics, and the only code that knows about back ends.
+"""Layers with PyTorch's semantics: all that a model file imports.
 
-A layer computes in its input's dtype and keeps its weights in at least float32. With `fast=True` it picks a
-lowering by shape, dtype and back end; with `fast=False` it is the plain `lax` operation.
+A layer computes in its input's dtype and keeps its weights in at least float32. It picks one of `lowerings` by shape,
+dtype and back end, or is the plain `lax` operation inside a model with `fast=False`.
 """
 
 from jaxvision.layers.activation import gelu, relu

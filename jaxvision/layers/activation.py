@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import FEW_CHANNELS, fence, wide
+from jaxvision.backend import FEW_CHANNELS, fence, wide
+from jaxvision.layers.lowerings import choose
 
 
-def relu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]:
+def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`max(x, 0)`, with gradient 0 at 0."""
-    return _relu(x) if fast and x.shape[-1] >= FEW_CHANNELS else jax.nn.relu(x)
+    return choose(_relu, jax.nn.relu)(x) if x.shape[-1] >= FEW_CHANNELS else jax.nn.relu(x)
 
 
 @jax.custom_jvp
@@ -24,9 +25,9 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return y, jnp.where(y > 0, tangents[0], 0)
 
 
-def gelu(x: Float[Array, "*shape"], fast: bool = True) -> Float[Array, "*shape"]:
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The exact GELU, by PyTorch's formula. JAX's default is the tanh form, and its exact one uses a slower erfc."""
-    return _lean_gelu(x) if fast else _gelu(x)
+    return choose(_lean_gelu, _gelu)(x)
 
 
 @jax.jit

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
+from jaxvision.backend import PRECISION, fence, is_ampere_or_later, platform, wide
 from jaxvision.layers import init
-from jaxvision.layers.backend import PRECISION, fence, is_ampere_or_later, platform, wide
 from jaxvision.layers.dense import Dense
 from jaxvision.layers.dropout import dropout
-from jaxvision.layers.matmul import a_b, a_bt, at_b
+from jaxvision.layers.lowerings import choose
+from jaxvision.layers.lowerings.matmul import a_b, a_bt, at_b
 
 Heads = Float[Array, "batch tokens heads size"]
 
@@ -22,7 +23,6 @@ class SelfAttention(nn.Module):
 
     num_heads: int
     dropout: float = 0.0
-    fast: bool = True
 
     @nn.compact
     def __call__(
@@ -33,11 +33,11 @@ class SelfAttention(nn.Module):
         queries: int | None = None,
     ) -> Float[Array, "batch queries width"]:
         width = x.shape[-1]
-        qkv = Dense(3 * width, init.xavier, init.zeros, self.fast, name="qkv")(x)
+        qkv = Dense(3 * width, kernel_init=init.xavier, bias_init=init.zeros, name="qkv")(x)
         q, k, v = (rearrange(part, "b t (h d) -> b t h d", h=self.num_heads) for part in jnp.split(qkv, 3, -1))
         q = q[:, :queries]
         observed = self.is_mutable_collection("attention")
-        fused = self.fast and mask is None and not (train and self.dropout) and not observed
+        fused = choose(fast=True, plain=False) and mask is None and not (train and self.dropout) and not observed
         if fused and _cudnn_takes(q, k):
             y = _flash_attention(q, k, v)
         elif fused and platform() == "cpu":
@@ -48,7 +48,7 @@ class SelfAttention(nn.Module):
                 self.sow("attention", "weights", weights)
             y = jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, self.dropout, train), v, precision=PRECISION)
         y = rearrange(y, "b t h d -> b t (h d)")
-        return Dense(width, bias_init=init.zeros, fast=self.fast, name="out")(y)
+        return Dense(width, bias_init=init.zeros, name="out")(y)
 
 
 def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) -> Float[Array, "batch heads q k"]:

@@ -1,11 +1,14 @@
 """Convolution layers."""
 
+from typing import Any
+
 import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float
 
-from jaxvision.layers import init, lowering
-from jaxvision.layers.backend import wide
+from jaxvision.backend import wide
+from jaxvision.layers import init
+from jaxvision.layers.lowerings import choose, convolution
 from jaxvision.layers.norm import BatchNorm
 
 
@@ -22,7 +25,6 @@ class Conv(nn.Module):
     use_bias: bool = True
     kernel_init: Initializer = init.torch_default
     bias_init: Initializer | None = None  # None: PyTorch's default
-    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h2 w2 outputs"]:
@@ -30,7 +32,7 @@ class Conv(nn.Module):
         kernel = self.param("kernel", self.kernel_init, shape, dtype)
         bias_init = self.bias_init or init.torch_default_bias(self.size**2 * x.shape[-1])
         bias = self.param("bias", bias_init, (self.features,), dtype).astype(dtype) if self.use_bias else None
-        convolve = lowering.fastest if self.fast and not self.is_initializing() else lowering.plain
+        convolve = convolution.plain if self.is_initializing() else choose(convolution.fastest, convolution.plain)
         return convolve(x, kernel.astype(dtype), bias, self.stride, self.padding)
 
 
@@ -41,19 +43,9 @@ class ConvNorm(nn.Module):
     size: int
     stride: int = 1
     use_bias: bool = False
-    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
-        conv = Conv(
-            self.features,
-            self.size,
-            self.stride,
-            self.size // 2,
-            self.use_bias,
-            init.he_fan_out,
-            init.zeros,
-            self.fast,
-            name="conv",
-        )
-        return BatchNorm(fast=self.fast, name="norm")(conv(x), train)
+        form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "use_bias": self.use_bias}
+        conv = Conv(self.features, self.size, **form, kernel_init=init.he_fan_out, bias_init=init.zeros, name="conv")
+        return BatchNorm(name="norm")(conv(x), train)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxvision.backend import fence, platform, wide
 from jaxvision.errors import InputError
-from jaxvision.layers.backend import fence, platform, wide
+from jaxvision.layers.lowerings import choose
 
 Maps = Float[Array, "batch h w c"]
 Tokens = Float[Array, "*batch c"]
@@ -23,13 +24,12 @@ class LayerNorm(nn.Module):
     """`torch.nn.LayerNorm` over the last axis."""
 
     eps: float
-    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], wide(x.dtype))
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], wide(x.dtype))
-        layer_norm = _lean_layer_norm if self.fast and platform() == "cpu" else _layer_norm
+        layer_norm = choose(_lean_layer_norm, _layer_norm) if platform() == "cpu" else _layer_norm
         return layer_norm(x, scale.astype(wide(x.dtype)), bias.astype(wide(x.dtype)), self.eps)
 
 
@@ -67,7 +67,6 @@ class BatchNorm(nn.Module):
 
     momentum: float = 0.1  # the weight of the new value, as in PyTorch
     eps: float = 1e-5
-    fast: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w c"], train: bool) -> Float[Array, "batch h w c"]:
@@ -81,7 +80,7 @@ class BatchNorm(nn.Module):
         count = math.prod(x.shape[:-1])
         if count == 1:
             raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
-        batch_norm = _fused_batch_norm if self.fast else _batch_norm
+        batch_norm = choose(_fused_batch_norm, _batch_norm)
         y, mean, var = batch_norm(x, scale.astype(dtype), bias.astype(dtype), self.eps)
         running_mean.value += self.momentum * (mean - running_mean.value)
         running_var.value += self.momentum * (var * count / (count - 1) - running_var.value)

@@ -10,22 +10,23 @@ from einops import rearrange, repeat
 from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from jaxvision.layers.backend import FEW_CHANNELS, PRECISION, fence, is_ampere_or_later, platform
-from jaxvision.layers.windows import Windows, take
+from jaxvision.backend import FEW_CHANNELS, PRECISION, fence, is_ampere_or_later, platform
+from jaxvision.layers.lowerings import choose
+from jaxvision.layers.lowerings.windows import Windows, take
 
 
 def max_pool(
-    x: Float[Array, "batch h w c"], size: int, stride: int, padding: int = 0, *, fast: bool = True
+    x: Float[Array, "batch h w c"], size: int, *, stride: int, padding: int = 0
 ) -> Float[Array, "batch h2 w2 c"]:
     """`torch.nn.MaxPool2d`. At a tie the gradient goes to the first maximum, row by row."""
-    if fast:
+    if choose(fast=True, plain=False):
         return _window_max(x, Windows.sliding(x.shape, size, stride, padding))
     return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
 
 
-def avg_pool(x: Float[Array, "batch h w c"], size: int, *, fast: bool = True) -> Float[Array, "batch h2 w2 c"]:
+def avg_pool(x: Float[Array, "batch h w c"], size: int) -> Float[Array, "batch h2 w2 c"]:
     """`torch.nn.AvgPool2d(size)`: windows side by side, with leftover rows and columns dropped."""
-    if fast:
+    if choose(fast=True, plain=False):
         return _window_mean(x, Windows.sliding(x.shape, size, size, 0))
     return nn.avg_pool(x, (size, size), (size, size))
 

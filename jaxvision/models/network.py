@@ -2,6 +2,8 @@
 
 import operator
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
@@ -9,9 +11,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxvision.backend import wide
 from jaxvision.errors import InputError
-from jaxvision.layers import Dense
-from jaxvision.layers.backend import wide
+from jaxvision.layers import BatchNorm, Dense
+from jaxvision.layers.lowerings import lowered
 
 Images = Float[Array, "batch height width channels"]
 Features = Float[Array, "batch features"]
@@ -22,10 +25,11 @@ RUN_OPTIONS = ("dtype", "fast", "remat", "frozen")
 
 
 class Network(nn.Module):
-    """A body, `features`, and a dense `head`. `model.apply(variables, images, method="features")` skips the head.
+    """A `body` and a dense `head`. `model.apply(variables, images, method="features")` skips the head.
 
-    The output of each step of the body passes through `stage`. A stage that has weights keeps them under its own
-    name at the top of each variable collection, and `torch_ref` uses the same stage names.
+    A family writes `body`, and passes the output of each step through `stage`. A stage that has weights keeps them
+    under its own name at the top of each variable collection, and `torch_ref` uses the same stage names. The options
+    that say how to run a model are applied here, so that a family sees none of them.
     """
 
     num_classes: int = 1000
@@ -41,16 +45,34 @@ class Network(nn.Module):
 
     def __call__(self, images: Images, train: bool = False, **inputs: Any) -> Logits:
         """Logits, in at least float32. In training, dropout needs `rngs={"dropout": key}`."""
-        logits = self.head(self.features(images, train, **inputs))
+        features = self.features(images, train, **inputs)
+        with lowered(self.fast):
+            logits = self.head(features)
         return self.stage("head", logits.astype(wide(logits.dtype)))
 
-    def features(self, images: Images, train: bool = False) -> Features:
+    def features(self, images: Images, train: bool = False, **inputs: Any) -> Features:
         """What the head sees."""
+
+        def hold_statistics(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            is_norm = isinstance(layer, BatchNorm) and context.method_name == "__call__"
+            return method(args[0], False) if is_norm and layer.path[depth] in self.frozen else method(*args, **kwargs)
+
+        depth = len(self.path)
+        with lowered(self.fast), nn.intercept_methods(hold_statistics):
+            return self.body(images, train, **inputs)
+
+    def body(self, images: Images, train: bool) -> Features:
         raise NotImplementedError
 
     @nn.nowrap
     def make_head(self) -> Dense:
-        return Dense(self.num_classes, fast=self.fast)
+        return Dense(self.num_classes)
+
+    @property
+    def observed(self) -> bool:
+        """Whether the caller reads more than the output, so that no stage may be cut short."""
+        return self.is_mutable_collection("intermediates") or self.is_mutable_collection("attention")
 
     @nn.nowrap
     def check_options(self) -> None:
@@ -72,11 +94,28 @@ class Network(nn.Module):
         return jnp.asarray(images, self.dtype or wide(images.dtype))
 
     @nn.nowrap
-    def block(self, cls: type[nn.Module]) -> Any:
-        """The class of a residual block, rematerialised if the options ask for it."""
-        return nn.remat(cls) if self.remat else cls
+    def residual(self, block: nn.Module, x: Array, *args: Any) -> Array:
+        """`block(x, *args)`, rematerialised if the options ask for it."""
+        call: Any = lambda block, x: block(x, *args)  # noqa: E731
+        return (nn.remat(call) if self.remat else call)(block, x)
 
     def stage(self, name: str, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
         """Names an activation. `models.stages` reads and replaces these."""
         self.sow("intermediates", "stages", {name: x}, reduce_fn=operator.or_, init_fn=OrderedDict)
         return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What there is to know of a model class besides its layers."""
+
+    presets: Mapping[str, Network]
+    # The largest options of a member that is small enough to check in float64. Some layers should have 32 channels or
+    # more, and the image size should leave odd maps.
+    narrow: Mapping[str, Any] = field(default_factory=dict)
+    residual: bool = False  # so that random weights keep the signal's size without He's gain
+    # Settings of `TrainConfig` that suit it better than the general ones.
+    from_scratch: Mapping[str, Any] = field(default_factory=dict)
+    fine_tuning: Mapping[str, Any] = field(default_factory=dict)
+    images_seen: int | None = None  # in a run from scratch, if that says more than a count of epochs
+    small_batch: Callable[[Any, bool], int | None] = lambda model, pretrained: 16  # of large images; None: as usual

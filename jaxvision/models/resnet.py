@@ -1,12 +1,10 @@
 """ResNet (He et al., 2016), with the stride on the 3x3 convolution as in torchvision ("v1.5")."""
 
-from functools import partial
-
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from jaxvision.layers import ConvNorm, drop_path, max_pool, relu
-from jaxvision.models.network import Features, Images, Network
+from jaxvision.models.network import Family, Features, Images, Network
 
 
 class Residual(nn.Module):
@@ -16,25 +14,19 @@ class Residual(nn.Module):
     stride: int
     bottleneck: bool
     drop_path: float
-    train: bool
-    frozen: bool
-    fast: bool
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch h w inputs"]) -> Float[Array, "batch h2 w2 outputs"]:
-        act = partial(relu, fast=self.fast)
-        conv = partial(ConvNorm, fast=self.fast)
-        update = self.train and not self.frozen
+    def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
         if self.bottleneck:
-            y = act(conv(self.width, 1, name="conv1")(x, update))
-            y = act(conv(self.width, 3, self.stride, name="conv2")(y, update))
-            y = conv(4 * self.width, 1, name="conv3")(y, update)
+            y = relu(ConvNorm(self.width, 1, name="conv1")(x, train))
+            y = relu(ConvNorm(self.width, 3, stride=self.stride, name="conv2")(y, train))
+            y = ConvNorm(4 * self.width, 1, name="conv3")(y, train)
         else:
-            y = act(conv(self.width, 3, self.stride, name="conv1")(x, update))
-            y = conv(self.width, 3, name="conv2")(y, update)
+            y = relu(ConvNorm(self.width, 3, stride=self.stride, name="conv1")(x, train))
+            y = ConvNorm(self.width, 3, name="conv2")(y, train)
         if self.stride != 1 or x.shape[-1] != y.shape[-1]:
-            x = conv(y.shape[-1], 1, self.stride, name="shortcut")(x, update)
-        return act(x + drop_path(y, self.drop_path, self.train))
+            x = ConvNorm(y.shape[-1], 1, stride=self.stride, name="shortcut")(x, train)
+        return relu(x + drop_path(y, self.drop_path, train))
 
 
 class ResNet(Network):
@@ -46,24 +38,34 @@ class ResNet(Network):
     drop_path: float = 0.0  # stochastic depth, rising from 0 at the first block to this at the last
 
     @nn.compact
-    def features(self, images: Images, train: bool = False) -> Features:
-        act = partial(relu, fast=self.fast)
+    def body(self, images: Images, train: bool) -> Features:
         x = self.accept(images)
-        x = ConvNorm(self.width, 7, 2, fast=self.fast, name="stem")(x, train and "stem" not in self.frozen)
-        x = self.stage("stem", act(x))
-        x = self.stage("pool", max_pool(x, 3, 2, 1, fast=self.fast))
+        x = self.stage("stem", relu(ConvNorm(self.width, 7, stride=2, name="stem")(x, train)))
+        x = self.stage("pool", max_pool(x, 3, stride=2, padding=1))
         blocks = [(group, index) for group, depth in enumerate(self.depths) for index in range(depth)]
         for number, (group, index) in enumerate(blocks):
             name = f"layer{group + 1}_{index}"
-            block = self.block(Residual)(
+            block = Residual(
                 width=self.width << group,
                 stride=2 if group and not index else 1,
                 bottleneck=self.bottleneck,
                 drop_path=self.drop_path * number / (len(blocks) - 1),
-                train=train,
-                frozen=name in self.frozen,
-                fast=self.fast,
                 name=name,
             )
-            x = self.stage(name, block(x))
+            x = self.stage(name, self.residual(block, x, train))
         return self.stage("avgpool", x.mean((1, 2)))
+
+
+FAMILY = Family(
+    presets={
+        "resnet18": ResNet(depths=(2, 2, 2, 2), bottleneck=False),
+        "resnet34": ResNet(depths=(3, 4, 6, 3), bottleneck=False),
+        "resnet50": ResNet(depths=(3, 4, 6, 3)),
+        "resnet101": ResNet(depths=(3, 4, 23, 3)),
+        "resnet152": ResNet(depths=(3, 8, 36, 3)),
+    },
+    narrow={"image_size": 52, "depths": (1, 1, 2, 1), "width": 8},
+    residual=True,
+    from_scratch={"learning_rate": 2e-3},
+    fine_tuning={"learning_rate": 5e-4},
+)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from jaxvision.backend import leave_room_for_torch
 from jaxvision.convert.tables import TABLES
 from jaxvision.errors import InputError, require_extra
-from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 from jaxvision.parity.report import Report, Stage, magnitude, relative_error

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from flax.traverse_util import flatten_dict
 
-from jaxvision.layers import backend
+from jaxvision import backend
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 from jaxvision.parity.matching import Match, match

@@ -11,25 +11,16 @@ import torch
 from flax.traverse_util import flatten_dict
 
 import torch_ref
+from jaxvision import backend
 from jaxvision.convert.recognise import REGULARISERS
 from jaxvision.convert.tables import to_variables, torch_keys
 from jaxvision.errors import InputError
-from jaxvision.layers import backend
-from jaxvision.models import create_model, describe
+from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables, record_stages
 from jaxvision.parity.pair import Outputs, Pair, count
 from jaxvision.parity.report import magnitude, relative_error
 from jaxvision.training.losses import cross_entropy
-
-# Each family's largest options in a narrow member. Some layers keep 32 channels or more, where Winograd's
-# convolution takes over, and the image sizes leave odd maps and uneven adaptive windows.
-NARROW: dict[str, dict[str, Any]] = {
-    "AlexNet": {"image_size": 99, "channels": (8, 16, 32, 32, 8), "hidden": 24},
-    "VGG": {"image_size": 68, "depths": (1, 1, 1, 2, 1), "channels": (4, 8, 32, 32, 8), "hidden": 24},
-    "ViT": {"image_size": 24, "patch_size": 8, "width": 48, "depth": 2, "num_heads": 3, "mlp_width": 80},
-    "ResNet": {"image_size": 52, "depths": (1, 1, 2, 1), "width": 8},
-}
 
 
 def repeatable(model: Network) -> Network:
@@ -40,12 +31,12 @@ def repeatable(model: Network) -> Network:
 
 def narrow(model: Network) -> Network:
     """A small member of the model's family that keeps its other options, for checks in float64."""
-    changes = {}
-    for option, cap in {"num_classes": 10, **NARROW.get(type(model).__name__, {})}.items():
+    changes, caps = {}, FAMILIES[type(model)].narrow
+    for option, cap in {"num_classes": 10, **caps}.items():
         value = getattr(model, option) or cap
         changes[option] = tuple(map(min, value, cap)) if isinstance(cap, tuple) else min(value, cap)
-    if "num_heads" in changes:  # these must divide one another, so they are set together
-        changes |= NARROW["ViT"]
+    if "num_heads" in caps:  # these must divide one another, so they are set together
+        changes |= caps
     name, options = describe(model)
     return create_model(name, **options | changes, fast=model.fast, remat=model.remat)
 
@@ -60,7 +51,7 @@ def random_twin(model: Network, seed: int = 0) -> tuple[torch_ref.Network, dict[
     with torch.device("meta"):
         module = torch_ref.create_model(name, **options)
     generator = torch.Generator().manual_seed(seed)
-    gain = 1 if isinstance(module, torch_ref.ResNet | torch_ref.ViT) else 2  # either way, signals keep their size
+    gain = 1 if FAMILIES[type(model)].residual else 2  # either way, signals keep their size
     state = {}
     for key, blank in module.state_dict().items():
         state[key] = tensor = torch.zeros_like(blank, device="cpu")

@@ -17,7 +17,10 @@ from jaxvision.classifier import Classifier
 from jaxvision.convert.recognise import WAIVE, Weights
 from jaxvision.convert.tables import layer_table
 from jaxvision.errors import InputError, some
-from jaxvision.models import VGG, AlexNet, ResNet, ViT
+from jaxvision.models.alexnet import AlexNet
+from jaxvision.models.resnet import ResNet
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 from jaxvision.porting.exporting import to_torch
 from jaxvision.porting.tracing import as_returned, output_of
 

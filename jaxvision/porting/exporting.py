@@ -16,8 +16,8 @@ from jaxvision.convert.saved import CONFIG, WEIGHTS, drafts, dump_config, make_c
 from jaxvision.convert.tables import to_state_dict
 from jaxvision.errors import InputError, require_extra
 from jaxvision.files import PathLike, expanded, refuse_ending, refuse_existing
-from jaxvision.models import MODELS, ViT, describe
-from jaxvision.models.vit import sincos_positions
+from jaxvision.models import MODELS, describe
+from jaxvision.models.vit import ViT, sincos_positions
 
 if TYPE_CHECKING:
     import torch

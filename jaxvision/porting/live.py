@@ -22,7 +22,7 @@ from jaxvision.convert.matching import Match
 from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
 from jaxvision.convert.tables import check_shapes
 from jaxvision.errors import InputError, some
-from jaxvision.models import ViT
+from jaxvision.models.vit import ViT
 from jaxvision.porting import behaviour
 from jaxvision.porting.behaviour import TOLERANCE
 from jaxvision.porting.tracing import (

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import flax.linen as nn
 
+from jaxvision.backend import leave_room_for_torch
 from jaxvision.classifier import Classifier
 from jaxvision.convert import saved, timm_config, transformers_config
 from jaxvision.convert.adapt import adapt, adapt_preprocess
@@ -26,7 +27,6 @@ from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, require_extra, some
 from jaxvision.files import PathLike, expanded
-from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
 

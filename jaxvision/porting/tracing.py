@@ -8,7 +8,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from jaxvision.errors import InputError
-from jaxvision.models import VGG, AlexNet, LeNet, ViT
+from jaxvision.models.alexnet import AlexNet
+from jaxvision.models.lenet import LeNet
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 
 # Some of these equal ours on small activations, so no test on a few images could be trusted to expose them.
 FOREIGN = ("relu6", "hardtanh", "leaky_relu", "prelu", "elu", "selu", "celu", "silu", "mish", "hardswish", "sigmoid")

@@ -5,13 +5,9 @@ from typing import Any
 
 import flax.linen as nn
 
+from jaxvision import backend
 from jaxvision.data.settings import Augment
-from jaxvision.layers import backend
-from jaxvision.models.alexnet import AlexNet
-from jaxvision.models.lenet import LeNet
-from jaxvision.models.resnet import ResNet
-from jaxvision.models.vgg import VGG
-from jaxvision.models.vit import ViT
+from jaxvision.models import FAMILIES, Family
 from jaxvision.training.config import Resolved, TrainConfig
 
 
@@ -64,33 +60,15 @@ GENERAL = TrainConfig(
     sanity_check=False,
 )
 
-FROM_SCRATCH: dict[type, TrainConfig] = {
-    LeNet: TrainConfig(batch_size=128, learning_rate=8e-3, schedule="one-cycle", warmup=0.3),
-    AlexNet: TrainConfig(epochs=10, learning_rate=3e-4, clip=1),
-    VGG: TrainConfig(learning_rate=2e-4, clip=1),
-    ResNet: TrainConfig(learning_rate=2e-3),
-    ViT: TrainConfig(learning_rate=5e-4, beta2=0.99, clip=1),
-}
-LENET_IMAGES = 450_000  # how many it sees in a run: eight epochs of MNIST
-
 PRETRAINED = TrainConfig(normalize="weights", epochs=5, batch_size=32, learning_rate=1e-4, head_rate=10, clip=1)
-FINE_TUNING: dict[type, TrainConfig] = {
-    LeNet: TrainConfig(learning_rate=1e-3),
-    VGG: TrainConfig(learning_rate=5e-5),
-    ResNet: TrainConfig(learning_rate=5e-4),
-    # Adam moves every weight about equally far, and a trained ViT's vectors are 5 to 20 times the size of its kernels.
-    ViT: TrainConfig(learning_rate=8e-5, momentum=0.8, layer_decay=0.9, head_rate=40, vector_rate=15, warmup=0.15),
-}
 HEAD_ONLY = TrainConfig(epochs=20, learning_rate=1e-3, momentum=0.9, head_rate=1)
 
 
 def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pretrained: bool) -> Resolved:
     """`config` with every open setting decided, for a model whose input has the side `size`."""
-    family, chosen = type(model), GENERAL
-    if pretrained:
-        chosen = FINE_TUNING.get(family, TrainConfig()).over(PRETRAINED).over(chosen)
-    else:
-        chosen = FROM_SCRATCH.get(family, TrainConfig()).over(chosen)
+    family = FAMILIES.get(type(model)) or Family(presets={})
+    own = TrainConfig(**family.fine_tuning).over(PRETRAINED) if pretrained else TrainConfig(**family.from_scratch)
+    chosen = own.over(GENERAL)
     suited: dict[str, Any] = {"dtype": backend.training_dtype()}
     if pretrained and config.freeze == "body":
         chosen = HEAD_ONLY.over(chosen)  # and no augmentation, so features are computed once
@@ -98,17 +76,14 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pr
         suited["augment"] = _augment(images, size, pretrained)
 
     batch_size = chosen.batch_size or 1
-    if backend.platform() == "cpu" and size >= 128 and family is not AlexNet:
-        # A CPU gains little speed from more, and the largest models' activations take 200 MB an image.
-        # A short fine-tuning of a ViT also ends better with more updates.
-        small = family is VGG or (family is ViT and pretrained) or getattr(model, "width", 0) >= 768
-        batch_size = 8 if small else 16
+    if backend.wants_small_batches() and size >= 128:
+        batch_size = family.small_batch(model, pretrained) or batch_size
     while batch_size > 2 and batch_size * min(batch_size, 16) > images.count:
         batch_size //= 2  # so that an epoch of a small data set still has several updates
     suited["batch_size"] = batch_size
 
-    if family is LeNet and not pretrained:
-        suited["epochs"] = min(30, max(3, round(LENET_IMAGES / images.count)))
+    if family.images_seen and not pretrained:
+        suited["epochs"] = min(30, max(3, round(family.images_seen / images.count)))
     if config.optimizer == "sgd":
         suited |= {"learning_rate": 2e-3 if pretrained else 0.05, "weight_decay": 5e-4}
         suited |= {"momentum": 0.9, "vector_rate": 1}

@@ -1,18 +1,12 @@
 """Data parallelism: every device holds the whole state and takes a share of each batch."""
 
-import ctypes
 import logging
-import os
-import platform
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
@@ -20,8 +14,6 @@ from jaxtyping import PyTree
 from jaxvision.errors import InputError
 
 log = logging.getLogger(__name__)
-
-NVIDIA_CARDS = Path("/dev"), "nvidia[0-9]*"
 
 
 class Devices:
@@ -100,53 +92,3 @@ def join_hosts(coordinator: str | None, hosts: int | None, host: int | None) -> 
     jax.distributed.initialize(
         coordinator, hosts, host, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
     )
-
-
-def warn_of_idle_gpu() -> None:
-    """Says so if the machine has an NVIDIA card that JAX does not use, unless the user asked for that."""
-    folder, pattern = NVIDIA_CARDS
-    chosen = os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if jax.default_backend() == "cpu" and not chosen and any(folder.glob(pattern)):
-        log.warning(
-            "This machine has an NVIDIA card, but JAX is running on the CPU. "
-            "In the jaxvision checkout, run: pip install '.[cuda]'. Without a checkout: pip install 'jax[cuda13]'. "
-            "A driver before 580 needs '.[cuda12]' or 'jax[cuda12]' instead. "
-            "If that is done, check the driver with nvidia-smi."
-        )
-
-
-def compile_aside(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> Future[jax.stages.Compiled]:
-    """Compiles in another thread. The result refuses other shapes, so nothing is ever compiled twice unnoticed."""
-    thread = ThreadPoolExecutor(1)
-    compiling = thread.submit(lowered.compile, options)
-    thread.shutdown(wait=False)
-    return compiling
-
-
-def return_freed_memory() -> None:
-    """glibc keeps the hundreds of megabytes that compiling has freed, in pieces too small for a step to use."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def check_memory(program: jax.stages.Compiled, devices: Devices) -> None:
-    """Refuses a program that cannot fit. On a CPU the system would kill the process without a word."""
-    usage = program.memory_analysis()
-    if devices.platform == "cpu" and usage is not None:
-        needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes
-        present = psutil.virtual_memory().total
-        if needed > present:
-            raise MemoryError(f"a step needs {needed / 1e9:.0f} GB of this machine's {present / 1e9:.0f} GB")
-
-
-@contextmanager
-def explain_memory(remedy: str) -> Iterator[None]:
-    """Turns running out of memory, on the host or on a device, into one short message."""
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:  # XLA's failures arrive as either of the last two
-        cause = str(error).partition("\n")[0]
-        exhausted = isinstance(error, MemoryError) or "out of memory" in cause.lower() or "RESOURCE_EXHAUSTED" in cause
-        if isinstance(error, InputError) or not exhausted:
-            raise
-        raise InputError(f"Out of memory ({cause[:200] or 'on the host'}). {remedy}") from error

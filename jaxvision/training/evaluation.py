@@ -12,16 +12,17 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from jaxvision.classifier import Classifier, class_logits, forward_function, inference_batch_size
+from jaxvision import backend
+from jaxvision.backend import compile_aside, explain_memory, inference_batch_size
+from jaxvision.classifier import Classifier, class_logits, forward_function
 from jaxvision.data.batches import evaluation_batches
 from jaxvision.data.cache import Rows
 from jaxvision.data.dataset import Dataset, read_membership
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError, not_finite
-from jaxvision.layers import backend
 from jaxvision.models.stages import Variables
 from jaxvision.reports.progress import Progress
-from jaxvision.training.devices import Devices, compile_aside, explain_memory, leads
+from jaxvision.training.devices import Devices, leads
 from jaxvision.training.scores import Scores
 from jaxvision.training.subsets import announce, first
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from jaxvision.layers.backend import fence
+from jaxvision.backend import fence
 from jaxvision.training import schedules
 from jaxvision.training.config import Resolved
 

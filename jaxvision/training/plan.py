@@ -20,8 +20,11 @@ from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import Data, split_options
 from jaxvision.errors import InputError
 from jaxvision.files import expanded
-from jaxvision.models import VGG, ResNet, ViT, create_model, describe
+from jaxvision.models import create_model, describe
+from jaxvision.models.resnet import ResNet
 from jaxvision.models.stages import Variables
+from jaxvision.models.vgg import VGG
+from jaxvision.models.vit import ViT
 from jaxvision.training.config import DEFINING, Resolved, TrainConfig, flag
 from jaxvision.training.defaults import GENERAL, resolve
 from jaxvision.training.pretrained import Start, load_weights, model_options, module_of

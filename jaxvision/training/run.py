@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxvision.backend import explain_memory, leave_room_for_torch, warn_of_idle_gpu
 from jaxvision.classifier import Classifier
 from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
 from jaxvision.data.dataset import write_membership
@@ -15,13 +16,12 @@ from jaxvision.data.settings import Augment
 from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
 from jaxvision.files import expanded, is_run_folder
-from jaxvision.layers.backend import leave_room_for_torch
 from jaxvision.models.stages import Variables
 from jaxvision.reports.text import printable
 from jaxvision.training import folder as run_folder
 from jaxvision.training.checkpoints import Checkpoints, quiet_absl
 from jaxvision.training.config import Resolved, TrainConfig
-from jaxvision.training.devices import Devices, explain_memory, join_hosts, leads, together, warn_of_idle_gpu
+from jaxvision.training.devices import Devices, join_hosts, leads, together
 from jaxvision.training.folder import PLAN, PLOTS, RESULT, read_record, write_record
 from jaxvision.training.journal import Journal, Row
 from jaxvision.training.loop import Loop

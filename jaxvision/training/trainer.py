@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from jaxvision import backend
+from jaxvision.backend import check_memory, compile_aside, fits_on_device, return_freed_memory
 from jaxvision.classifier import forward_function
 from jaxvision.data.augment import canvas, make_transform
-from jaxvision.data.batches import fits_on_device, stream_batches, take_batch
+from jaxvision.data.batches import stream_batches, take_batch
 from jaxvision.data.settings import Augment
 from jaxvision.errors import InputError
-from jaxvision.layers import backend
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables, stage_shapes
-from jaxvision.training.devices import Devices, check_memory, compile_aside, return_freed_memory
+from jaxvision.training.devices import Devices
 from jaxvision.training.evaluation import Sweep, judge
 from jaxvision.training.freezing import After, divide, up_to
 from jaxvision.training.losses import cross_entropy
@@ -33,18 +34,8 @@ from jaxvision.training.step import make_train_step
 log = logging.getLogger(__name__)
 
 TRACE = 4096  # steps whose loss, accuracy and rate the device remembers, and so the most between two read-backs
-HASTY_BELOW = 3_000_000  # weights
 NEEDED_LATER = ("orbax.checkpoint", "tensorboard.summary.writer.record_writer")
 Carry = tuple[TrainState, Float[Array, "steps 3"]]
-
-
-def steps_per_dispatch(model: Any, weights: int, platform: str) -> int:
-    """The most steps that one call of the compiled program takes. A small model's step is shorter than a call."""
-    if platform != "cpu":
-        return TRACE if weights < 10_000_000 else 1
-    # On a CPU each call also faults in its scratch memory anew. But the gradient of `lax`'s convolution is several
-    # times slower inside a loop, and only our fast layers avoid it.
-    return TRACE if isinstance(model, Network) and model.fast else 1
 
 
 class Trainer:
@@ -83,9 +74,7 @@ class Trainer:
         create = jax.jit(self._create, donate_argnums=0).trace(variables, np.uint32(config.seed))
         self.state = devices.like_each(create.out_info)
         if restored is None:
-            # Optimising the code that draws a small model's weights takes far longer than running it unoptimised.
-            hasty = devices.platform == "cpu" and self.state.size < HASTY_BELOW
-            options = backend.compiler_options(xla_backend_optimization_level=0) if hasty else None
+            options = backend.setup_options(self.state.size)
             creating = compile_aside(create.lower(), options)
 
         stepping = compile_aside(self.lower_step(self.state))
@@ -97,7 +86,7 @@ class Trainer:
             import_module(name)  # while XLA compiles, which leaves Python idle
 
         self.program = stepping.result()
-        check_memory(self.program, devices)
+        check_memory(self.program)
         self.state = devices.put(creating.result()(variables, np.uint32(config.seed)) if restored is None else restored)
         if cut:
             self._cache_features(cut)
@@ -116,7 +105,9 @@ class Trainer:
         """The program that `advance` runs, for a state of these shapes. Nothing is placed on a device."""
         devices, (row, dtype) = self.devices, self._row("train")
         weights = state.size
-        self.loops = not self.streams and steps_per_dispatch(self.model, weights, devices.platform) > 1
+        self.loops = not self.streams and backend.loops_on_device(
+            weights, getattr(self.model, "fast", False) and isinstance(self.model, Network)
+        )
         count = self.plan.config.batch_size if self.streams else len(self.inputs["train"])
         sharding = devices.split if self.streams else None
         data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)

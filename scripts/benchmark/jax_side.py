@@ -10,11 +10,9 @@ import numpy as np
 import optax
 
 import jaxvision as jv
-from jaxvision.layers.backend import jit, training_dtype
+from jaxvision.backend import jit, loops_on_device, return_freed_memory, training_dtype
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
-from jaxvision.training.devices import return_freed_memory
-from jaxvision.training.trainer import steps_per_dispatch
 from scripts.benchmark.worker import Case, Side
 
 
@@ -37,7 +35,7 @@ def prepare(case: Case, mode: str) -> Side:
     state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
     step = jv.make_train_step(model, optimizer)
     weights = sum(x.size for x in jax.tree.leaves(state.params))
-    steps = min(25 if weights < 1e6 else 3, steps_per_dispatch(model, weights, case.device))
+    steps = (25 if weights < 1e6 else 3) if loops_on_device(weights, model.fast) else 1
     if steps > 1:  # as the training loop does
         one = step
         step = jax.jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)))

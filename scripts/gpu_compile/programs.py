@@ -8,8 +8,9 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from jaxvision.classifier import forward_function, inference_batch_size
-from jaxvision.layers import backend
+from jaxvision import backend
+from jaxvision.backend import inference_batch_size
+from jaxvision.classifier import forward_function
 from jaxvision.models import create_model
 from jaxvision.training.config import TrainConfig
 from jaxvision.training.devices import Devices

@@ -15,17 +15,15 @@ from jaxvision.layers import (
     LayerNorm,
     SelfAttention,
     avg_pool,
-    batch_last,
     gelu,
-    im2col,
-    lowering,
     max_pool,
     relu,
-    winograd,
 )
-from jaxvision.layers.dense import project
-from jaxvision.layers.windows import Windows
+from jaxvision.layers.lowerings import batch_last, convolution, im2col, winograd
+from jaxvision.layers.lowerings.matmul import project
+from jaxvision.layers.lowerings.windows import Windows
 from jaxvision.models.stages import blank_images, variable_shapes
+from tests.layers.forms import as_form
 
 few = settings(max_examples=8)  # each example compiles a program
 sides = st.integers(1, 15)
@@ -64,7 +62,7 @@ def convolutions(draw, strides=(1, 1), sizes=(1, 5), channels=(2, 1, 5)):
 
 
 def oracle(windows):
-    return lambda x, kernel, bias=None: lowering.plain(x, kernel, bias, windows.step, windows.padding)
+    return lambda x, kernel, bias=None: convolution.plain(x, kernel, bias, windows.step, windows.padding)
 
 
 @few
@@ -94,7 +92,7 @@ def test_im2col(case):
 @given(convolutions(strides=(1, 4), sizes=(1, 7), channels=(33, 3, 1)))
 def test_whatever_the_rule_picks(case):
     x, kernel, windows = case
-    fast = partial(lowering.fastest, stride=windows.step, padding=windows.padding)
+    fast = partial(convolution.fastest, stride=windows.step, padding=windows.padding)
     assert max(errors(fast, oracle(windows), x, kernel, normal(kernel.shape[-1]))) < 1e-12
 
 
@@ -118,9 +116,9 @@ def test_each_route_keeps_its_dtype_and_precision(route, dtype, bound):
     args = normal(*shape, dtype=dtype), normal(size, size, shape[-1], outputs, dtype="f"), normal(outputs, dtype="f")
 
     def exact(*args):
-        return lowering.plain(*(arg.astype(np.float64) for arg in args), stride, padding).astype(dtype)
+        return convolution.plain(*(arg.astype(np.float64) for arg in args), stride, padding).astype(dtype)
 
-    assert max(errors(partial(lowering.fastest, stride=stride, padding=padding), exact, *args)) < bound
+    assert max(errors(partial(convolution.fastest, stride=stride, padding=padding), exact, *args)) < bound
 
 
 @few
@@ -137,7 +135,7 @@ def test_max_pool_sends_ties_where_lax_does(height, width, channels, size, strid
     assume(min(height, width) + 2 * padding >= size)
     x = normal(2, height, width, channels).round() - 3  # many ties, and below any zero padding
     pool = partial(max_pool, size=size, stride=stride, padding=padding)
-    assert max(errors(pool, partial(pool, fast=False), x)) < 1e-12
+    assert max(errors(pool, as_form(False, pool), x)) < 1e-12
 
 
 @few
@@ -145,7 +143,7 @@ def test_max_pool_sends_ties_where_lax_does(height, width, channels, size, strid
 def test_avg_pool(height, width, size):
     assume(min(height, width) >= size)
     pool = partial(avg_pool, size=size)
-    assert max(errors(pool, partial(pool, fast=False), normal(2, height, width, 3))) < 1e-12
+    assert max(errors(pool, as_form(False, pool), normal(2, height, width, 3))) < 1e-12
 
 
 def test_activations():
@@ -158,14 +156,14 @@ def test_activations():
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=2), st.sampled_from([5, 3, 40]))
 def test_layer_norm(tokens, width):
     def layer_norm(fast, x, params):
-        return LayerNorm(1e-6, fast).apply({"params": params}, x)
+        return as_form(fast, LayerNorm(1e-6).apply)({"params": params}, x)
 
     args = normal(*tokens, width) + 5, {"scale": normal(width), "bias": normal(width) + 1}
     assert max(errors(partial(layer_norm, True), partial(layer_norm, False), *args)) < 1e-12
 
 
 def attention(fast, heads, queries, x, params):
-    return SelfAttention(heads, fast=fast).apply({"params": params}, x, None, False, queries)
+    return as_form(fast, SelfAttention(heads).apply)({"params": params}, x, None, False, queries)
 
 
 def attention_inputs(batch, tokens, width, dtype=np.float64):
@@ -209,7 +207,7 @@ def test_a_transformer_block_keeps_few_activations(width, mlp_width):
 
 def batch_norm(fast, x, params):
     stats = {"mean": jnp.zeros(x.shape[-1], x.dtype), "var": jnp.ones(x.shape[-1], x.dtype)}
-    return BatchNorm(fast=fast).apply({"params": params, "batch_stats": stats}, x, True, mutable="batch_stats")[0]
+    return as_form(fast, BatchNorm().apply)({"params": params, "batch_stats": stats}, x, True, mutable="batch_stats")[0]
 
 
 @few

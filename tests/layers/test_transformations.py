@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
-from jaxvision.layers import lowering
+from jaxvision.layers.lowerings import convolution
 from jaxvision.models.stages import blank_images, variable_shapes
 
 # Between them: batch-last, Winograd, im2col, space-to-depth, both pools, BatchNorm and attention.
@@ -74,15 +74,16 @@ def test_the_gpu_path_computes_the_same_and_lowers_for_cuda(name, monkeypatch):
         return jax.jit(jax.value_and_grad(lambda v: jnp.sin(model.apply(v, images)).sum()))
 
     expected = run(model.clone(fast=False))(variables)
-    for module in ("attention", "backend", "im2col", "lowering", "matmul", "norm", "pool"):
+    for module in ("attention", "norm", "pool", "lowerings.im2col", "lowerings.convolution", "lowerings.matmul"):
         monkeypatch.setattr(f"jaxvision.layers.{module}.platform", lambda: "gpu")
+    monkeypatch.setattr("jaxvision.backend.platform", lambda: "gpu")
     try:
         with jax.default_device(jax.devices()[0]):  # part of every trace's cache key, so none of these is reused
             assert_close(run(model)(variables), expected)
             text = run(model).trace(variables).lower(lowering_platforms=("cuda",)).as_text()
     finally:
-        lowering.fastest.clear_cache()
-        jv.layers.dense.project.clear_cache()
+        convolution.fastest.clear_cache()
+        jv.layers.lowerings.matmul.project.clear_cache()
     assert "inlineable" not in text and "LayoutConstraint" in text
     assert ("stablehlo.convolution" in text) == (name in ("alexnet", "resnet18"))
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
+from jaxvision import backend
 from jaxvision.data.settings import Augment
-from jaxvision.layers import backend
 from jaxvision.models import MODELS
 from jaxvision.models.stages import variable_shapes
 from jaxvision.training.config import DEFINING, TrainConfig

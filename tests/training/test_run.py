@@ -12,10 +12,10 @@ import optax
 import pytest
 
 import jaxvision as jv
+from jaxvision import backend
 from jaxvision.data.batches import example_order
 from jaxvision.data.settings import Augment
-from jaxvision.layers import backend
-from jaxvision.training import devices, loop, trainer
+from jaxvision.training import loop, trainer
 from jaxvision.training.losses import cross_entropy
 from jaxvision.training.schedules import plateau_rate
 
@@ -65,7 +65,7 @@ def test_streaming_changes_nothing(fit, outcome):
 
 def test_many_steps_a_dispatch_change_nothing(fit, monkeypatch):
     single = fit("single")
-    monkeypatch.setattr(trainer, "steps_per_dispatch", lambda *_: 3)
+    monkeypatch.setattr(backend, "loops_on_device", lambda *_: True)
     monkeypatch.setattr(trainer, "TRACE", 3)  # so that the device's record of steps wraps around
     monkeypatch.setattr(loop, "TRACE", 3)
     np.testing.assert_allclose(column(fit("many"), "loss"), column(single, "loss"), rtol=1e-5)
@@ -275,21 +275,6 @@ def test_a_step_too_large_for_the_machine_is_refused(fit, tmp_path):
     with pytest.raises(jv.InputError, match=r"Out of memory.*--batch-size"):
         fit(model="lenet5", image_size=64, options={"channels": (4096, 1, 1)}, batch_size=400_000)
     assert not list(tmp_path.iterdir())
-
-
-def test_an_idle_nvidia_card_is_reported(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(devices, "NVIDIA_CARDS", (tmp_path, devices.NVIDIA_CARDS[1]))
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
-        monkeypatch.delenv(name, raising=False)
-    devices.warn_of_idle_gpu()
-    (tmp_path / "nvidia0").touch()
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    devices.warn_of_idle_gpu()
-    assert not caplog.text
-    monkeypatch.delenv("JAX_PLATFORMS")
-    devices.warn_of_idle_gpu()
-    assert "NVIDIA card" in caplog.text and "pip install '.[cuda]'" in caplog.text
 
 
 def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxvision.layers import backend
+from jaxvision import backend
 
 
 @pytest.fixture
@@ -68,3 +68,18 @@ def test_beside_pytorch_jax_starts_without_claiming_the_card(monkeypatch, theirs
     monkeypatch.setattr(jax, "devices", lambda: found.append(os.environ[name]))
     backend.leave_room_for_torch()
     assert found == seen and os.environ.get(name) == theirs
+
+
+def test_an_idle_nvidia_card_is_reported(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "NVIDIA_CARDS", (tmp_path, backend.NVIDIA_CARDS[1]))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    backend.warn_of_idle_gpu()
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    backend.warn_of_idle_gpu()
+    assert not caplog.text
+    monkeypatch.delenv("JAX_PLATFORMS")
+    backend.warn_of_idle_gpu()
+    assert "NVIDIA card" in caplog.text and "pip install '.[cuda]'" in caplog.text

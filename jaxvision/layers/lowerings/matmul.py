@@ -5,13 +5,15 @@ and activations, so the gradients are written out here. On a CPU, the best kerne
 transposed, and in 16 bits neither operand transposed and a float32 result. cuBLAS takes any form.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION, fence, platform, row_major, wide
+from jaxvision.backend import PRECISION, fence, platform, row_major, wide
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
@@ -83,3 +85,22 @@ def matmul(x: Float[Array, "*batch k"], kernel: Float[Array, "k n"]) -> Float[Ar
     """`x @ kernel` with operands in the dtype of `x`, for a kernel stored in at least float32."""
     y = _product(row_major(x).reshape(-1, x.shape[-1]), kernel)
     return row_major(y.reshape(*x.shape[:-1], kernel.shape[-1]))
+
+
+@partial(jax.jit, static_argnames="fast")
+def project(
+    x: Float[Array, "*batch inputs"],
+    kernel: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"] | None,
+    fast: bool,
+) -> Float[Array, "*batch outputs"]:
+    """`x @ kernel + bias` in the dtype of `x`."""
+    if fast:
+        return add_bias(matmul(x, kernel.astype(wide(x.dtype))), bias).astype(x.dtype)
+    return add_bias(jnp.matmul(x, kernel.astype(x.dtype), precision=PRECISION), bias)
+
+
+def add_bias(
+    y: Float[Array, "*batch outputs"], bias: Float[Array, " outputs"] | None
+) -> Float[Array, "*batch outputs"]:
+    return y if bias is None else y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)

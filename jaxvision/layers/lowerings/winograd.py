@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION
-from jaxvision.layers.matmul import a_b, a_bt, at_b
-from jaxvision.layers.windows import Windows, cut, paste
+from jaxvision.backend import PRECISION
+from jaxvision.layers.lowerings.matmul import a_b, a_bt, at_b
+from jaxvision.layers.lowerings.windows import Windows, cut, paste
 
 Matrix = Float[np.ndarray, "rows columns"]
 LARGEST_SPAN = 8  # of a tile's input. In float32, spans 6, 7 and 8 err by about 2e-6, 6e-6 and 1e-5; 9 by 1e-4.

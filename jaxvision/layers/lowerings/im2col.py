@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION, fence, platform
-from jaxvision.layers.matmul import a_b, a_bt, at_b
-from jaxvision.layers.windows import Windows, gather
+from jaxvision.backend import PRECISION, fence, platform
+from jaxvision.layers.lowerings.matmul import a_b, a_bt, at_b
+from jaxvision.layers.lowerings.windows import Windows, gather
 
 
 def lax_convolve(

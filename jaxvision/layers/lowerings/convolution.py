@@ -9,10 +9,10 @@ from einops import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvision.layers import batch_last, im2col, winograd
-from jaxvision.layers.backend import FEW_CHANNELS, fence, platform, row_major
-from jaxvision.layers.dense import add_bias, project
-from jaxvision.layers.windows import Windows
+from jaxvision.backend import FEW_CHANNELS, fence, platform, row_major
+from jaxvision.layers.lowerings import batch_last, im2col, winograd
+from jaxvision.layers.lowerings.matmul import add_bias, project
+from jaxvision.layers.lowerings.windows import Windows
 
 Images = Float[Array, "batch h w c"]
 Kernel = Float[Array, "size size c k"]

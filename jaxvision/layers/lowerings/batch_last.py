@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
-from jaxvision.layers.backend import PRECISION, fence
-from jaxvision.layers.matmul import a_b, a_bt
-from jaxvision.layers.windows import Windows, cut, paste
+from jaxvision.backend import PRECISION, fence
+from jaxvision.layers.lowerings.matmul import a_b, a_bt
+from jaxvision.layers.lowerings.windows import Windows, cut, paste
 
 TILE = 2  # outputs are computed 2x2 at a time, which cuts the copying about threefold for a few idle multiplications
 

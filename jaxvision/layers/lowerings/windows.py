@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxvision.layers.backend import fence
+from jaxvision.backend import fence
 
 Table = Int[np.ndarray, "..."]  # positions to read, where -1 is "nothing"
 Pair = tuple[int, int]
