@@ -15,7 +15,6 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision import backend
 from jaxvision.backend import inference_batch_size
-from jaxvision.convert.saved import carry_membership, make_config, write_model
 from jaxvision.data.decode import REPLACE, Picture, each_picture, title, try_images, unusable
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, not_finite
@@ -23,6 +22,7 @@ from jaxvision.files import PathLike, expanded, refuse_existing
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
+from jaxvision.store.saved_model import carry_membership, make_config, write_model
 
 
 class Guess(TypedDict):

@@ -1,6 +1,7 @@
 """The error for a user's mistake, and the wording that its messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -36,3 +37,12 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
             f"{purpose} needs {module}, which is not installed. "
             f"In the jaxvision checkout, run: pip install '.[{extra}]'. Without a checkout: pip install {module}"
         )
+
+
+@contextmanager
+def about(source: object) -> Iterator[None]:
+    """Puts the name of a file or a repository in front of every `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error.__cause__

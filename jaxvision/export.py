@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from jaxvision.classifier import Classifier, forward_function
-from jaxvision.convert.saved import dump_config, make_config
 from jaxvision.errors import InputError, not_finite
 from jaxvision.files import PathLike, atomic, expanded, refuse_ending, refuse_existing
 from jaxvision.models.network import Network
+from jaxvision.store.saved_model import dump_config, make_config
 
 PLATFORMS = ("cpu", "cuda")
 LARGEST = 2_000_000_000  # bytes of weights; the file format ends at 2 GiB

@@ -15,9 +15,9 @@ from PIL import Image
 
 import jaxvision as jv
 from jaxvision import classifier as classifier_module
-from jaxvision.convert import saved
-from jaxvision.convert.arrays import write_safetensors
 from jaxvision.convert.tables import to_variables
+from jaxvision.store import saved_model
+from jaxvision.store.tensors import write_safetensors
 from tests.convert.samples import error, identical, images_for, narrow, random_state
 
 NAMES = ["chat", "犬", "=1+1", "[bold]x", "bell\a"]
@@ -91,7 +91,7 @@ def test_a_failed_save_leaves_the_old_model(vit, folder, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(saved, "write_safetensors", full_disk)
+    monkeypatch.setattr(saved_model, "write_safetensors", full_disk)
     for target in (folder, folder / "new"):
         with pytest.raises(OSError, match="space"):
             dataclasses.replace(vit, class_names=None).save(target, overwrite=True)

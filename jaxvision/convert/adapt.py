@@ -11,10 +11,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from jaxvision.convert.recognise import Weights
-from jaxvision.convert.tables import flax_shapes, layer_table
+from jaxvision.convert.tables import layer_table
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import Network, create_model, describe
+from jaxvision.models.stages import flax_shapes
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from einops import rearrange
 
-from jaxvision.convert.arrays import State
 from jaxvision.convert.layouts import BLOCK, FUSED, KEY, OUT, QUERY, VALUE, Layout, reshape_vit
 from jaxvision.convert.matching import USE_MODULE, Layer, by_number, split_layers, stem
 from jaxvision.errors import InputError, some, unknown
 from jaxvision.models.vit import ViT
+from jaxvision.store.tensors import State
 
 # Factors for the queries and the values, from the head size and the width, that make each standard attention.
 SCALINGS = {

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from jaxvision.convert.arrays import State
 from jaxvision.convert.matching import USE_MODULE, Layer, Match, by_number, split_layers, stem
 from jaxvision.convert.tables import layer_table
 from jaxvision.errors import InputError, some
@@ -15,6 +14,7 @@ from jaxvision.models import MODELS
 from jaxvision.models.alexnet import AlexNet
 from jaxvision.models.lenet import LeNet
 from jaxvision.models.vgg import VGG
+from jaxvision.store.tensors import State
 
 
 def match_chain(state: State, options: dict[str, Any], named: Any, traced: bool) -> Match:

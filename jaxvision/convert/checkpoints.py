@@ -9,9 +9,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from jaxvision.convert.arrays import State, open_safetensors, read_tensor
 from jaxvision.convert.pickles import Groups, Stored, open_torch_file
 from jaxvision.errors import InputError, some
+from jaxvision.store.tensors import State, open_safetensors, read_tensor
 
 log = logging.getLogger(__name__)
 

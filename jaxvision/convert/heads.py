@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 
-from jaxvision.convert.arrays import State
 from jaxvision.convert.layouts import BLOCK, LAYOUTS
 from jaxvision.errors import InputError, some
 from jaxvision.models.vgg import VGG
+from jaxvision.store.tensors import State
 
 
 def head_name(keys: Collection[str]) -> str | None:

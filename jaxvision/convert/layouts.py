@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State
 from jaxvision.convert.checkpoints import rekey
 from jaxvision.errors import InputError, some
 from jaxvision.models.resnet import ResNet
 from jaxvision.models.vgg import VGG
 from jaxvision.models.vit import ViT
+from jaxvision.store.tensors import State
 
 Renames = dict[str, str]  # the start of their key, then of ours; "{}" is a number
 BLOCK = "encoder.layers.encoder_layer_{}."

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State
 from jaxvision.errors import InputError, some
+from jaxvision.store.tensors import State
 
 USE_MODULE = "Pass the module that they belong to (--module file.py:Class, or from_torch), and it is worked out."
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxvision.convert.arrays import State, on_device, refuse_integers
 from jaxvision.convert.attention import CONVENTIONS, looks_like_vit, match_own_vit, standardise
 from jaxvision.convert.chains import match_chain
 from jaxvision.convert.checkpoints import drop_bookkeeping
 from jaxvision.convert.heads import adopt_head
 from jaxvision.convert.layouts import BLOCK, Layout, from_layout
 from jaxvision.convert.matching import USE_MODULE, Match, shape_of
-from jaxvision.convert.tables import check_shapes, layer_table, to_variables, torch_shapes
+from jaxvision.convert.tables import layer_table, to_variables, torch_shapes
 from jaxvision.convert.variants import refuse_marked, refuse_other_resnet
 from jaxvision.errors import InputError, some
 from jaxvision.models import MODELS, Network, create_model, describe
@@ -24,6 +23,7 @@ from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.resnet import ResNet
 from jaxvision.models.vgg import VGG
 from jaxvision.models.vit import ViT
+from jaxvision.store.tensors import State, check_shapes, on_device, refuse_integers
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
 REGULARISERS = ("dropout", "attention_dropout", "drop_path")  # rates that change nothing in evaluation

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxvision.convert.arrays import State, owned
-from jaxvision.errors import InputError, some
+from jaxvision.errors import InputError
 from jaxvision.models import Network
 from jaxvision.models.alexnet import AlexNet
 from jaxvision.models.lenet import LeNet
 from jaxvision.models.resnet import ResNet
-from jaxvision.models.stages import Variables, variable_shapes
+from jaxvision.models.stages import Variables, flax_shapes
 from jaxvision.models.vgg import VGG
 from jaxvision.models.vit import ViT
+from jaxvision.store.tensors import State, check_shapes, owned
 
 # A Flax layer, then the start of its PyTorch keys. A weight that belongs to no layer has a row of its own.
 Table = dict[str, str]
@@ -88,11 +88,6 @@ def torch_keys(model: Network) -> dict[tuple[str, ...], str]:
     }
 
 
-def flax_shapes(model: Network) -> dict[tuple[str, ...], tuple[int, ...]]:
-    """The shape of every variable, by its path. No weights are allocated."""
-    return {path: leaf.shape for path, leaf in flatten_dict(dict(variable_shapes(model))).items()}
-
-
 def torch_shapes(model: Network) -> dict[str, tuple[int, ...]]:
     """The shape of every tensor of the model's state dict, BatchNorm's counters aside."""
     shapes = flax_shapes(model)
@@ -100,25 +95,6 @@ def torch_shapes(model: Network) -> dict[str, tuple[int, ...]]:
         key: tuple(shapes[path][axis] for axis in np.argsort(_axes(path, len(shapes[path]))))
         for path, key in torch_keys(model).items()
     }
-
-
-def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, tuple[int, ...]]) -> None:
-    """Refuses tensors that are missing, left over or of the wrong shape."""
-    missing, extra = [key for key in wanted if key not in found], [key for key in found if key not in wanted]
-    if missing:
-        other = f", and hold {some(extra)} instead. They are of a model that is built otherwise; check the one you name"
-        raise InputError(f"The weights lack {some(missing)}{other if extra else '. Check that they are whole'}.")
-    if extra:
-        raise InputError(
-            f"The model has no place for {some(extra)}, and would compute something else without them. "
-            "They may belong to a variant that jaxvision does not implement."
-        )
-    for key, shape in wanted.items():
-        if tuple(found[key].shape) != shape:
-            raise InputError(
-                f"{key} has shape {list(found[key].shape)}, but the model needs {list(shape)}. "
-                "Check that the model and its options are those that the weights were trained with."
-            )
 
 
 def to_variables(model: Network, state: Mapping[str, np.ndarray], copy: Callable[[Any], Any] = owned) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from jaxvision.convert import description as d
-from jaxvision.convert.documents import field
 from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import UNSTATED, Preprocess
 from jaxvision.errors import InputError
@@ -13,6 +12,7 @@ from jaxvision.models import MODELS, Network, create_model, describe
 from jaxvision.models.resnet import ResNet
 from jaxvision.models.vgg import VGG
 from jaxvision.models.vit import ViT
+from jaxvision.store.json_fields import field
 
 VIT_SIZES = {
     "tiny": ("vit_ti16", {}),

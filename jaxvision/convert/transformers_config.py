@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from jaxvision.convert import description as d
-from jaxvision.convert.documents import field
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import create_model
+from jaxvision.store.json_fields import field
 
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 PROCESSORS: dict[str, dict[str, Any]] = {

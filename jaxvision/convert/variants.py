@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from jaxvision.convert.arrays import State
 from jaxvision.errors import InputError
+from jaxvision.store.tensors import State
 
 _BY_KEY = {
     r"(^|\.)conv1\.[36]\.weight$": "a ResNet whose stem has three convolutions, as in resnet18d",

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxvision.data.dataset import hold_out
-from jaxvision.data.pools import ArrayPool, Listing, list_arrays
+from jaxvision.data.listing import ArrayPool, Listing, list_arrays
 from jaxvision.errors import InputError
 
 MAX_BYTES = 4 << 30  # of one file, unpacked

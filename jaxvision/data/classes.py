@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxvision.data.imagenet import wordnet_numbers
-from jaxvision.data.pools import Listing
+from jaxvision.data.listing import Listing
 from jaxvision.errors import InputError, some
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 
 from jaxvision.data.cache import Keys, Rows, digest
 from jaxvision.data.decode import BadImage, Form, in_threads, with_image
-from jaxvision.data.pools import Listing, Pool, RowNumbers
+from jaxvision.data.listing import Listing, Pool, RowNumbers
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, some
 from jaxvision.files import PathLike, atomic

@@ -15,7 +15,7 @@ from jaxvision.data.dataset import SPLITS, Dataset, Split, hold_out, read_member
 from jaxvision.data.decode import unusable
 from jaxvision.data.layouts import list_files
 from jaxvision.data.layouts.reading import Options
-from jaxvision.data.pools import Listing, list_arrays
+from jaxvision.data.listing import Listing, list_arrays
 from jaxvision.data.tfds.reader import list_tfds
 from jaxvision.errors import InputError, unknown
 from jaxvision.files import PathLike, expanded

@@ -9,6 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
 from jaxvision.models.network import Images, Network
@@ -60,3 +61,8 @@ def replace_stage(name: str, change: Callable[[Array], Array]) -> AbstractContex
         return method(*args, **kwargs)
 
     return nn.intercept_methods(intercept)
+
+
+def flax_shapes(model: Network) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """The shape of every variable, by its path. No weights are allocated."""
+    return {path: leaf.shape for path, leaf in flatten_dict(dict(variable_shapes(model))).items()}

@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 from jaxvision.backend import leave_room_for_torch
-from jaxvision.convert.tables import TABLES
 from jaxvision.errors import InputError, require_extra
+from jaxvision.models import FAMILIES
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 from jaxvision.parity.report import Report, Stage, magnitude, relative_error
@@ -147,7 +147,7 @@ def make_pair(
 
     if isinstance(model, Network):
         model = repeatable(model)
-        family = type(model) in TABLES and type(model).__name__
+        family = type(model) in FAMILIES and type(model).__name__
         if mapping is None and family and type(module) is getattr(torch_ref, family):
             return Twins(module, model, variables, images)
     return Port(module, model, variables, images, mapping=mapping)

@@ -9,15 +9,15 @@ import numpy as np
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert import layouts, timm_config
-from jaxvision.convert.arrays import State, widened, write_safetensors
 from jaxvision.convert.checkpoints import SUFFIXES
 from jaxvision.convert.locate import torchvision_name
-from jaxvision.convert.saved import CONFIG, WEIGHTS, drafts, dump_config, make_config
 from jaxvision.convert.tables import to_state_dict
 from jaxvision.errors import InputError, require_extra
 from jaxvision.files import PathLike, expanded, refuse_ending, refuse_existing
 from jaxvision.models import MODELS, describe
 from jaxvision.models.vit import ViT, sincos_positions
+from jaxvision.store.saved_model import CONFIG, WEIGHTS, drafts, dump_config, make_config
+from jaxvision.store.tensors import State, widened, write_safetensors
 
 if TYPE_CHECKING:
     import torch

@@ -13,14 +13,12 @@ import torch
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert import timm_config, transformers_config
-from jaxvision.convert.arrays import State, is_float
 from jaxvision.convert.attention import ORDERS, PACKINGS, SCALINGS
 from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
 from jaxvision.convert.description import Description
 from jaxvision.convert.heads import head_name, without_deep_head
 from jaxvision.convert.matching import Match
 from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
-from jaxvision.convert.tables import check_shapes
 from jaxvision.errors import InputError, some
 from jaxvision.models.vit import ViT
 from jaxvision.porting import behaviour
@@ -34,6 +32,7 @@ from jaxvision.porting.tracing import (
     pool_positions,
     refuse_foreign,
 )
+from jaxvision.store.tensors import State, check_shapes, is_float
 
 log = logging.getLogger(__name__)
 

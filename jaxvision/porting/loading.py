@@ -12,23 +12,24 @@ import flax.linen as nn
 
 from jaxvision.backend import leave_room_for_torch
 from jaxvision.classifier import Classifier
-from jaxvision.convert import saved, timm_config, transformers_config
+from jaxvision.convert import timm_config, transformers_config
 from jaxvision.convert.adapt import adapt, adapt_preprocess
-from jaxvision.convert.arrays import State
 from jaxvision.convert.attention import CONVENTIONS
 from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
 from jaxvision.convert.description import Description
-from jaxvision.convert.documents import about, field, parse_json, read_json
 from jaxvision.convert.heads import without_deep_head
 from jaxvision.convert.layouts import rename
 from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
 from jaxvision.convert.recognise import INTERFACE, REGULARISERS, WAIVE, Weights, ask_for_name, describing, match, settle
 from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError, require_extra, some
+from jaxvision.errors import InputError, about, require_extra, some
 from jaxvision.files import PathLike, expanded
 from jaxvision.models import create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.store import saved_model
+from jaxvision.store.json_fields import field, parse_json, read_json
+from jaxvision.store.tensors import State
 
 if TYPE_CHECKING:
     import torch
@@ -94,10 +95,10 @@ def load(
             with about(path):
                 return _from_state(read_checkpoint(path)[0], description, request)
         if name and path.is_dir():
-            if not (path / saved.CONFIG).is_file():
+            if not (path / saved_model.CONFIG).is_file():
                 files = some(sorted(file.name for file in path.iterdir() if file.suffix in SUFFIXES))
                 advice = f"Name one of its files: {files}." if files else "If it is a run, it has saved no weights yet."
-                raise InputError(f"This folder has no {saved.CONFIG}, so it is not a saved model. {advice}")
+                raise InputError(f"This folder has no {saved_model.CONFIG}, so it is not a saved model. {advice}")
             return _from_folder(path, request)
         if not path.is_file():
             return _from_repository(on_hub(name), request)
@@ -147,22 +148,22 @@ def changed(classifier: Classifier, *, model: str | None, new_head: NewHead, **o
 
 def _is_described(folder: Path) -> bool:
     """Whether the folder's config is a model's, rather than a training script's own."""
-    config = folder / saved.CONFIG
+    config = folder / saved_model.CONFIG
     return config.is_file() and bool(read_json(config).keys() & {"format_version", "pretrained_cfg", "model_type"})
 
 
 def _from_folder(folder: Path, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
     fetch = in_folder(folder.absolute())
-    return replace(_from_repository(fetch, request, names), membership=fetch(saved.MEMBERSHIP))
+    return replace(_from_repository(fetch, request, names), membership=fetch(saved_model.MEMBERSHIP))
 
 
 def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
     """Reads the config first, so that nothing large is downloaded for a model that is then refused."""
-    if not (config_path := fetch(saved.CONFIG)):
-        raise InputError(f"There is no such repository with a {saved.CONFIG}. Check its spelling.")
+    if not (config_path := fetch(saved_model.CONFIG)):
+        raise InputError(f"There is no such repository with a {saved_model.CONFIG}. Check its spelling.")
     config = read_json(config_path)
     if "format_version" in config:
-        return _from_saved(config, fetch(saved.WEIGHTS), request)
+        return _from_saved(config, fetch(saved_model.WEIGHTS), request)
     if "model_type" in config:
         processor = None if request.preprocess else fetch("preprocessor_config.json")
         description = transformers_config.read_config(config, read_json(processor) if processor else None)
@@ -170,7 +171,7 @@ def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEI
         description = timm_config.read_config(config, preprocess=not request.preprocess)
     else:
         raise InputError(
-            f"Its {saved.CONFIG} is not jaxvision's, timm's or transformers'. Name the weights file itself."
+            f"Its {saved_model.CONFIG} is not jaxvision's, timm's or transformers'. Name the weights file itself."
         )
     if description.unported and not request.options.keys() & set(REGULARISERS):
         raise InputError(f"It trains with {description.unported}, where jaxvision's model has no such dropout. {WAIVE}")
@@ -197,28 +198,28 @@ def _weight_files(fetch: Fetch, names: Sequence[str]) -> list[Path]:
 
 
 def _ours(config: dict[str, Any]) -> Description:
-    model, preprocess, class_names = saved.parse_config(config)
+    model, preprocess, class_names = saved_model.parse_config(config)
     name, options = describe(model) if model else (None, {})
     return Description(name, options, preprocess, class_names)
 
 
 def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) -> Classifier:
-    model, preprocess, class_names = saved.parse_config(config)
+    model, preprocess, class_names = saved_model.parse_config(config)
     if not path:
-        raise InputError(f"It has a config but no {saved.WEIGHTS}. Copy the whole folder.")
+        raise InputError(f"It has a config but no {saved_model.WEIGHTS}. Copy the whole folder.")
     if request.subtree or request.module is not None:
         raise InputError("This is a saved jaxvision model, not a PyTorch checkpoint. Leave out --subtree and --module.")
     if isinstance(request.model, nn.Module):
         if request.options or request.new_head or request.preprocess == "imagenet":
             raise InputError("A module of your own cannot be changed on loading. Set its options on the module.")
-        variables = saved.read_variables(path, request.model, preprocess)
+        variables = saved_model.read_variables(path, request.model, preprocess)
         return Classifier(request.model, variables, request.preprocess or preprocess, _names(request, class_names))
     if model is None:
         raise InputError(
             f"These weights belong to a Linen module of its author's, {config['module']!s:.80}, whose code is not "
             "saved. Load them in Python, with jaxvision.load(folder, model=that module)."
         )
-    return _finish(Weights(model, saved.read_variables(path, model, preprocess)), _ours(config), request)
+    return _finish(Weights(model, saved_model.read_variables(path, model, preprocess)), _ours(config), request)
 
 
 def _from_state(state: State, description: Description, request: _Request) -> Classifier:

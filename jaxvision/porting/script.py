@@ -6,9 +6,9 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from jaxvision.convert.documents import parse_json
 from jaxvision.errors import InputError, require_extra, unknown
 from jaxvision.files import expanded
+from jaxvision.store.json_fields import parse_json
 
 
 def build_module(reference: str, as_json: str) -> Any:

@@ -2,15 +2,14 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
 from jaxvision.classifier import Classifier
-from jaxvision.convert.documents import about, field
-from jaxvision.convert.saved import MEMBERSHIP, make_config, parse_config
-from jaxvision.convert.tables import TABLES
 from jaxvision.data.augment import canvas
 from jaxvision.data.batches import steps_per_epoch
 from jaxvision.data.cache import Keys
@@ -18,15 +17,20 @@ from jaxvision.data.choose import adapt_preprocess, choose_preprocess, refuse_bl
 from jaxvision.data.dataset import Dataset, read_membership
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import Data, split_options
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, about
 from jaxvision.files import expanded
-from jaxvision.models import create_model, describe
+from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.resnet import ResNet
 from jaxvision.models.stages import Variables
 from jaxvision.models.vgg import VGG
 from jaxvision.models.vit import ViT
+from jaxvision.store.journal import Journal
+from jaxvision.store.json_fields import field
+from jaxvision.store.saved_model import MEMBERSHIP, make_config, parse_config
 from jaxvision.training.config import DEFINING, Resolved, TrainConfig, flag
 from jaxvision.training.defaults import GENERAL, resolve
+from jaxvision.training.freezing import Stages, divide
+from jaxvision.training.optimizers import make_optimizer
 from jaxvision.training.pretrained import Start, load_weights, model_options, module_of
 from jaxvision.training.recipes import find_recipe
 from jaxvision.training.subsets import announce, limited, look_at, open_for_training
@@ -71,6 +75,17 @@ class Plan:
         whole = self.config.epochs * self.epoch_steps
         return self.config.accumulate if self.config.sanity_check else min(whole, self.config.max_steps or whole)
 
+    @cached_property
+    def stages(self) -> Stages:
+        return divide(self.model, self.config)
+
+    @cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.config, self.steps, self.epoch_steps, stage_rates=self.stages.rates)
+
+    def best_epoch(self, journal: Journal) -> int:
+        return journal.best_epoch(self.config.best_by, len(self.data.splits.get("val", ())))
+
     def classifier(self, variables: Variables, membership: Path | None = None) -> Classifier:
         return Classifier(self.model, variables, self.preprocess, self.data.class_names, membership)
 
@@ -110,7 +125,7 @@ def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Pl
     pretrained, module = load_weights(config, data, start), module_of(start)
     if pretrained:
         model = pretrained.model
-    elif module is None or type(module) in TABLES:
+    elif module is None or type(module) in FAMILIES:
         name, options = describe(module) if module else (config.model or "lenet5", {})
         options.pop("num_classes", None)
         colour = {"in_channels": 3} if name == "lenet5" and not images.grey else {}

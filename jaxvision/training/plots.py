@@ -11,7 +11,7 @@ from jaxvision.reports.confusion import save_confusion
 from jaxvision.reports.curves import save_curves
 from jaxvision.reports.fonts import legible
 from jaxvision.reports.grid import save_grid
-from jaxvision.training.journal import Journal
+from jaxvision.store.journal import Journal
 from jaxvision.training.plan import Plan
 from jaxvision.training.scores import Scores
 from jaxvision.training.subsets import first

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxvision.classifier import Classifier
-from jaxvision.convert.tables import TABLES
 from jaxvision.data.dataset import Dataset
 from jaxvision.errors import InputError
-from jaxvision.models import describe
+from jaxvision.models import FAMILIES, describe
 from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.porting.loading import changed, load
 from jaxvision.porting.script import build_module
@@ -34,7 +33,7 @@ def load_weights(config: TrainConfig, data: Dataset, start: Start) -> Classifier
         start = replace(start, variables=jax.tree.map(jnp.array, start.variables))
     elif not config.weights:
         return None
-    if module is not None and type(module) not in TABLES:
+    if module is not None and type(module) not in FAMILIES:
         return start if isinstance(start, Classifier) else load(str(config.weights), model=module)
 
     options = model_options(config, len(data.class_names))

@@ -1,8 +1,8 @@
 """The recipes. Each is a plain `TrainConfig`; whatever it leaves open is chosen as for any other run."""
 
-from jaxvision.convert.documents import about, field, read_json
-from jaxvision.errors import unknown
+from jaxvision.errors import about, unknown
 from jaxvision.files import expanded
+from jaxvision.store.json_fields import field, read_json
 from jaxvision.training.config import TrainConfig
 
 # Times are for the whole command on 2 CPU cores, Zen 5 unless noted. docs/training.md has the method and the data.

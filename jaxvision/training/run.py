@@ -1,16 +1,18 @@
-"""`train`: a whole run, from settings to a finished run folder."""
+"""`train`: a whole run. Settings become a plan, the plan becomes programs, and those advance a state to its end."""
 
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxvision.backend import explain_memory, leave_room_for_torch, warn_of_idle_gpu
+from jaxvision import backend
 from jaxvision.classifier import Classifier
-from jaxvision.convert.saved import MEMBERSHIP, WEIGHTS, read_variables
 from jaxvision.data.dataset import write_membership
 from jaxvision.data.settings import Augment
 from jaxvision.data.sources import Data
@@ -18,20 +20,24 @@ from jaxvision.errors import InputError
 from jaxvision.files import expanded, is_run_folder
 from jaxvision.models.stages import Variables
 from jaxvision.reports.text import printable
-from jaxvision.training import folder as run_folder
-from jaxvision.training.checkpoints import Checkpoints, quiet_absl
+from jaxvision.store import run_folder
+from jaxvision.store.checkpoints import Checkpoints, quiet_absl
+from jaxvision.store.journal import Journal, Row
+from jaxvision.store.run_folder import PLAN, PLOTS, RESULT, read_record, write_record
+from jaxvision.store.saved_model import MEMBERSHIP, WEIGHTS, read_variables
 from jaxvision.training.config import Resolved, TrainConfig
 from jaxvision.training.devices import Devices, join_hosts, leads, together
-from jaxvision.training.folder import PLAN, PLOTS, RESULT, read_record, write_record
-from jaxvision.training.journal import Journal, Row
-from jaxvision.training.loop import Loop
+from jaxvision.training.inputs import feeding, read_inputs, with_features
+from jaxvision.training.loop import run_to_end
 from jaxvision.training.plan import Plan, new_plan, saved_plan, with_recipe
 from jaxvision.training.plots import draw_run
 from jaxvision.training.pretrained import Start, load_weights, module_of
+from jaxvision.training.programs import compile_programs, state_shapes
+from jaxvision.training.progression import Run, RunState, best_variables, score
 from jaxvision.training.scores import headline, with_doubts
-from jaxvision.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+NEEDED_LATER = ("orbax.checkpoint", "tensorboard.summary.writer.record_writer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +77,10 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
     if not isinstance(model, Start):
         raise InputError("model= takes a Classifier or a Linen module. A name or a path goes in the TrainConfig.")
     join_hosts(config.coordinator, config.hosts, config.host)
-    leave_room_for_torch()
-    warn_of_idle_gpu()
+    backend.leave_room_for_torch()
+    backend.warn_of_idle_gpu()
     smaller = "Lower --batch-size (--accumulate keeps the update), or try --remat."
-    with quiet_absl(), ExitStack() as stack, explain_memory(smaller):
+    with quiet_absl(), ExitStack() as stack, backend.explain_memory(smaller):
         with together():
             folder = _folder(config, model, data)
             run_folder.check_free(folder, resume=config.resume, overwrite=config.overwrite)
@@ -90,14 +96,26 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
                     return _result(plan, folder, read_variables(folder / WEIGHTS, plan.model, None), outcome)
             else:
                 plan, variables = new_plan(config, model, data)
-            trainer = Trainer(plan, Devices(jax.devices(), plan.config.batch_size, config.devices))
-            stack.callback(trainer.close)
-            restored, journal = (record and checkpoints.restore(trainer.shapes())) or (None, Journal())
+            devices = Devices(jax.devices(), plan.config.batch_size, config.devices)
+            inputs = read_inputs(plan)
+            restored, journal = (record and checkpoints.restore(state_shapes(plan))) or (None, Journal())
             if record and restored is None:
                 variables = _first_weights(plan, model)
-        _announce(plan, trainer.devices, folder, journal)
-        trainer.start(variables, restored, journal.step)
-        del variables, restored
+        _announce(plan, devices, folder, journal)
+
+        programs = compile_programs(plan, inputs, devices, variables, resumed=restored is not None)
+        for name in NEEDED_LATER + ("matplotlib.figure",) * config.plots:
+            import_module(name)  # while XLA compiles, which leaves Python idle
+        backend.check_memory(programs.steps.result())
+        if programs.create:
+            restored = programs.create.result()(variables, np.uint32(plan.config.seed))
+        state = RunState(devices.put(restored), journal)
+        inputs = with_features(inputs, plan, devices, state.variables)
+        batches = stack.enter_context(feeding(inputs, plan, devices, journal.step))
+        held_out = {name: rows for name, rows in inputs.splits.items() if name != "train"}
+        run = Run(plan, devices, programs, batches, held_out, partial(_saved_weights, plan, devices, checkpoints))
+        del variables, restored, inputs
+        backend.return_freed_memory()
 
         # Only now, when nothing is left to refuse, is anything in the folder replaced.
         stack.enter_context(run_folder.explain_writes(folder))
@@ -114,9 +132,13 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
         with together():
             if not (folder / PLAN).exists():
                 raise InputError(f"This host cannot see {folder}. Choose an --out that all hosts share.")
-            loop = Loop(trainer, journal, checkpoints)
-        loop.run()
-        return _finish(loop)
+        return _finish(run, run_to_end(run, state, checkpoints), checkpoints)
+
+
+def _saved_weights(plan: Plan, devices: Devices, checkpoints: Checkpoints) -> Variables:
+    with together():
+        checkpoints.wait()
+    return devices.put(read_variables(checkpoints.run / WEIGHTS, plan.model, None))
 
 
 def _first_weights(plan: Plan, model: Start) -> Variables | None:
@@ -160,20 +182,20 @@ def _announce(plan: Plan, devices: Devices, folder: Path, journal: Journal) -> N
         log.info("Run: %s%s", folder, f", resumed at step {journal.step}" if journal.step else "")
 
 
-def _finish(loop: Loop) -> TrainResult:
+def _finish(run: Run, state: RunState, checkpoints: Checkpoints) -> TrainResult:
     """Scores the chosen weights and draws the plots while the last checkpoint is being written."""
-    plan, journal, folder = loop.plan, loop.journal, loop.folder
-    variables, best = loop.best_variables(), loop.best_epoch
-    name = next((name for name in ("test", "val") if name in plan.data.splits), None)
-    scores = loop.best_scores if name == "val" else None
+    plan, journal, folder = run.plan, state.journal, checkpoints.run
+    variables, best = best_variables(run, state), plan.best_epoch(journal)
+    name = next((name for name in ("test", "val") if name in run.held_out), None)
+    scores = state.best_scores if name == "val" else None
     if name and scores is None:
-        scores = loop.trainer.score(name, variables)
+        scores = score(run, name, variables)
     outcome = {"best_epoch": best, "scores": scores and scores.to_json(), "history": journal.epochs}
     with together():
         if leads():
             if plan.config.plots:
                 draw_run(folder / PLOTS, plan, journal, best, scores)
-            loop.checkpoints.wait()
+            checkpoints.wait()
             write_record(folder / RESULT, outcome)
     return _result(plan, folder, jax.tree.map(lambda x: x.addressable_data(0), variables), outcome)
 

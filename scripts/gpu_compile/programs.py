@@ -15,8 +15,9 @@ from jaxvision.models import create_model
 from jaxvision.training.config import TrainConfig
 from jaxvision.training.devices import Devices
 from jaxvision.training.evaluation import judge, lower_sweep
+from jaxvision.training.inputs import read_inputs
 from jaxvision.training.plan import new_plan
-from jaxvision.training.trainer import Trainer
+from jaxvision.training.programs import lower_steps, state_shapes
 
 CLASSES = 10
 
@@ -31,13 +32,12 @@ def lower_all(name: str, card: Any, dtypes: Sequence[str], batch: int) -> Iterat
     )
     for dtype in dtypes:
         plan, _ = new_plan(TrainConfig(model=name, dtype=dtype, batch_size=batch), None, data)  # type: ignore[arg-type]
-        trainer = Trainer(plan, devices)
-        state = devices.like_each(trainer.shapes())
+        inputs, state = read_inputs(plan), devices.like_each(state_shapes(plan))
         with _traced_for(card):
-            lowered = trainer.lower_step(state)
+            lowered = lower_steps(plan, inputs, devices, state)
         yield "train", dtype, batch, lowered
 
-    forward, row = forward_function(plan.model, "__call__", plan.preprocess), trainer.inputs["val"].shape[1:]
+    forward, row = forward_function(plan.model, "__call__", plan.preprocess), inputs.splits["val"].shape[1:]
     with _traced_for(card):
         size = inference_batch_size(10_000, plan.preprocess.size)
         evaluate = lower_sweep(judge(forward), devices, state.variables, (size, *row), np.uint8)

@@ -7,10 +7,10 @@ from safetensors.numpy import load_file
 
 import jaxvision as jv
 from jaxvision.convert import layouts
-from jaxvision.convert.arrays import on_device, owned, write_safetensors
 from jaxvision.convert.checkpoints import clean_keys
 from jaxvision.convert.recognise import match, settle
 from jaxvision.convert.tables import to_state_dict, to_variables
+from jaxvision.store.tensors import on_device, owned, write_safetensors
 from tests.convert.samples import NARROW, identical, narrow, random_state
 
 

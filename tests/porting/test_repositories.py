@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
-from jaxvision.convert import layouts, saved, timm_config, transformers_config
-from jaxvision.convert.arrays import write_safetensors
+from jaxvision.convert import layouts, timm_config, transformers_config
+from jaxvision.store import saved_model
+from jaxvision.store.tensors import write_safetensors
 from tests.convert.samples import narrow, random_state
 
 MODEL = narrow("vit_b16")
@@ -41,7 +42,9 @@ VIT |= {
 RESNET = {"model_type": "resnet", "embedding_size": 64, "depths": [3, 4, 6, 3], "layer_type": "bottleneck"}
 PROCESSOR = {"size": {"height": 12, "width": 12}, "resample": 2, "image_mean": [0.5] * 3, "image_std": 0.5}
 PROCESSOR |= {"rescale_factor": 1 / 255, "do_center_crop": True, "crop_size": 12, "image_processor_type": "ViT"}
-OURS = json.loads(saved.dump_config(saved.make_config(MODEL, jv.Preprocess(12, (0.5,) * 3, (0.5,) * 3), list("abcde"))))
+OURS = json.loads(
+    saved_model.dump_config(saved_model.make_config(MODEL, jv.Preprocess(12, (0.5,) * 3, (0.5,) * 3), list("abcde")))
+)
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +129,7 @@ def damaged(data, document):
         (VIT, partial(transformers_config.read_config, processor=PROCESSOR)),
         (RESNET, partial(transformers_config.read_config, processor=PROCESSOR)),
         (PROCESSOR, partial(transformers_config.read_config, VIT)),
-        (OURS, saved.parse_config),
+        (OURS, saved_model.parse_config),
     ],
 )
 @settings(max_examples=200)

@@ -11,8 +11,7 @@ from flax.traverse_util import flatten_dict
 import jaxvision as jv
 from jaxvision.data.settings import Augment
 from jaxvision.models.stages import variable_shapes
-from jaxvision.training import defaults, freezing, trainer
-from jaxvision.training.devices import Devices
+from jaxvision.training import defaults, freezing, inputs, programs
 from jaxvision.training.optimizers import make_optimizer
 from jaxvision.training.plan import new_plan
 
@@ -71,7 +70,7 @@ def test_frozen_stages_keep_weights_and_statistics_and_have_no_optimizer_state(f
     settings = {"weights": source, "freeze": "layer3_0", "augment": {"shift": 1}}
     assert changed(fit(**settings), source) == {"layer4_0", "head"}
     plan, _ = new_plan(jv.TrainConfig(**settings), None, fit.data)
-    paths = str(list(jax.tree.leaves_with_path(trainer.Trainer(plan, Devices(jax.devices())).shapes().opt_state)))
+    paths = str(list(jax.tree.leaves_with_path(programs.state_shapes(plan).opt_state)))
     assert "layer4_0" in paths and "layer3_0" not in paths and "stem" not in paths
 
 
@@ -81,7 +80,7 @@ def test_features_computed_once_give_the_same_run(fit, tmp_path, monkeypatch, ca
     with caplog.at_level(logging.INFO, "jaxvision"):
         once = fit("once", **settings, augment=None if freeze == "body" else Augment())
     assert "once, for 104 images" in caplog.text
-    monkeypatch.setattr(trainer.Trainer, "_cut", lambda self: None)
+    monkeypatch.setattr(inputs, "cached_stage", lambda plan: None)
     always = fit("always", **settings, augment=Augment())
     for key in "loss", "val_loss":
         assert [row[key] for row in once.history] == pytest.approx([row[key] for row in always.history], rel=1e-4)

@@ -41,7 +41,7 @@ def sabotaged(*args, **kwargs):
 setattr(owner, name, sabotaged)
 main(sys.argv[5:])
 """
-ADVANCE = "jaxvision.training.trainer:Trainer", "advance"
+ADVANCE = "jaxvision.training.progression", "take_steps"
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 
@@ -103,14 +103,14 @@ def test_killed_before_the_first_checkpoint_and_during_a_later_one(start, whole,
 def test_killed_in_every_kind_of_write(start, whole, outcome, tmp_path):
     points = [
         ("pathlib:Path", "write_text", 1),  # train.json
-        ("jaxvision.convert.saved", "write_safetensors", 1),
-        ("jaxvision.training.checkpoints", "_checksum", 2),
+        ("jaxvision.store.saved_model", "write_safetensors", 1),
+        ("jaxvision.store.checkpoints", "_checksum", 2),
         (
-            "jaxvision.training.checkpoints:Checkpoints",
+            "jaxvision.store.checkpoints:Checkpoints",
             "listed",
             5,
         ),  # between a checkpoint and the removal of an old one
-        ("jaxvision.training.checkpoints", "_link", 1),  # while going back to a checkpoint
+        ("jaxvision.store.checkpoints", "_link", 1),  # while going back to a checkpoint
         ("jaxvision.training.run", "write_record", 2),  # result.json
     ]
     kill_and_resume(start, tmp_path, points)
@@ -146,7 +146,7 @@ def test_signals_save_and_a_second_run_is_kept_out(start, whole, outcome, cli, d
 def test_a_full_disk_loses_nothing(start, whole, outcome, tmp_path):
     """A limit on the size of files makes writes fail as a full disk does."""
     fill = "resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
-    errors = finish(start(tmp_path, *LENET, sabotage=("jaxvision.training.checkpoints", "_checkpointer", 2, fill)), 2)
+    errors = finish(start(tmp_path, *LENET, sabotage=("jaxvision.store.checkpoints", "_checkpointer", 2, fill)), 2)
     assert "Could not write" in errors.splitlines()[-1] and "space" in errors.splitlines()[-1]
     assert "resumed at step 9" in finish(start(tmp_path, *LENET, "--resume"))
     assert outcome(tmp_path) == whole

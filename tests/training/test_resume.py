@@ -8,8 +8,8 @@ import signal
 import pytest
 
 import jaxvision as jv
-from jaxvision.training import folder as run_folder
-from jaxvision.training import loop, trainer
+from jaxvision.store import run_folder
+from jaxvision.training import loop, progression
 
 SETTINGS = {"epochs": 4, "checkpoint_epochs": 1, "augment": {"shift": 1}}
 
@@ -19,16 +19,16 @@ def stop_at(fit, monkeypatch):
     """Starts or resumes a run, and sends this process a signal as it takes the given step."""
 
     def run(last, number=signal.SIGINT, **settings):
-        advance = trainer.Trainer.advance
+        take_steps = progression.take_steps
 
-        def signalling(self, step, count):
+        def signalling(run, train, step, count):
             if step + count == last:
                 signal.raise_signal(number)
-            return advance(self, step, count)
+            return take_steps(run, train, step, count)
 
         with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)) as stop:
-            patch.setattr(loop, "TRACE", 1)  # one step a stretch
-            patch.setattr(trainer.Trainer, "advance", signalling)
+            patch.setattr(loop, "STRETCH_SECONDS", 1e-9)  # one step a stretch
+            patch.setattr(progression, "take_steps", signalling)
             fit(**SETTINGS | settings, resume=True)
         return stop.value
 
@@ -80,7 +80,7 @@ def test_resume_needs_no_settings_and_repeats_no_event(fit, stop_at, linear, tmp
 
 def test_checkpoints_by_elapsed_time(fit, monkeypatch):
     saved = []
-    monkeypatch.setattr(loop, "TRACE", 1)
+    monkeypatch.setattr(loop, "STRETCH_SECONDS", 1e-9)
     monkeypatch.setattr(loop.Checkpoints, "save", lambda self, state, journal, keep: saved.append(journal.step))
     fit(**SETTINGS | {"checkpoint_epochs": 3})
     fit("timed", **SETTINGS, checkpoint_seconds=0)
@@ -168,3 +168,9 @@ def test_a_damaged_plan_is_named(fit, stop_at, tmp_path, change, message):
 def test_a_folder_in_use_is_refused(fit, tmp_path):
     with run_folder.locked(tmp_path / "run"), pytest.raises(jv.InputError, match="Another run is using"):
         fit(**SETTINGS)
+
+
+def test_a_run_folder_does_not_say_where_it_was_written(fit, tmp_path):
+    files = [path for path in fit().folder.rglob("*") if path.is_file()]
+    assert any("checkpoints" in path.parts for path in files)
+    assert not [path for path in files if tmp_path.name.encode() in path.read_bytes()]

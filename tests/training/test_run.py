@@ -15,7 +15,7 @@ import jaxvision as jv
 from jaxvision import backend
 from jaxvision.data.batches import example_order
 from jaxvision.data.settings import Augment
-from jaxvision.training import loop, trainer
+from jaxvision.training import programs, progression
 from jaxvision.training.losses import cross_entropy
 from jaxvision.training.schedules import plateau_rate
 
@@ -66,8 +66,7 @@ def test_streaming_changes_nothing(fit, outcome):
 def test_many_steps_a_dispatch_change_nothing(fit, monkeypatch):
     single = fit("single")
     monkeypatch.setattr(backend, "loops_on_device", lambda *_: True)
-    monkeypatch.setattr(trainer, "TRACE", 3)  # so that the device's record of steps wraps around
-    monkeypatch.setattr(loop, "TRACE", 3)
+    monkeypatch.setattr(programs, "TRACE", 3)  # so that the device's record of steps wraps around
     np.testing.assert_allclose(column(fit("many"), "loss"), column(single, "loss"), rtol=1e-5)
 
 
@@ -122,8 +121,11 @@ def test_early_stopping_keeps_the_best_weights(fit):
 
 
 def test_without_a_test_split_the_best_epoch_is_not_scored_again(fit, linear, monkeypatch):
-    real, scored = trainer.Trainer.score, []
-    monkeypatch.setattr(trainer.Trainer, "score", lambda self, name, v: scored.append(name) or real(self, name, v))
+    real, scored = progression.score, []
+    for module in ("progression", "run"):
+        monkeypatch.setattr(
+            f"jaxvision.training.{module}.score", lambda r, name, v: scored.append(name) or real(r, name, v)
+        )
     result = fit(images=worsening(fit), best_by="loss")
     assert scored == ["val"] * 3 and result.best_epoch == 1
     assert jv.evaluate(jv.load(result.folder, model=linear()), worsening(fit)).to_json() == result.scores

@@ -19,7 +19,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 import jaxvision as jv
 from jaxvision.convert.tables import to_variables
-from jaxvision.training.journal import Journal
+from jaxvision.store.journal import Journal
 from jaxvision.training.scores import Scores
 from tests.convert.samples import identical, narrow, random_state
 

@@ -15,7 +15,7 @@ from jaxvision.data.layouts.rows import read_sheets
 from jaxvision.data.layouts.tables import read_tables
 from jaxvision.data.layouts.tree import ARCHIVES, TABLES, Tree, walk
 from jaxvision.data.layouts.words import folder_of, name_of, split_in, split_named
-from jaxvision.data.pools import FilePool, Listing
+from jaxvision.data.listing import FilePool, Listing
 from jaxvision.errors import InputError, some, unknown
 
 # The first that does not decline is taken. Each checks itself against what the later ones would read.

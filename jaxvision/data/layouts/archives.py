@@ -14,7 +14,7 @@ from filelock import FileLock
 from jaxvision.data.cache import digest
 from jaxvision.data.layouts.tree import ARCHIVES
 from jaxvision.data.layouts.words import split_in
-from jaxvision.data.pools import stamp
+from jaxvision.data.listing import stamp
 from jaxvision.errors import InputError
 from jaxvision.files import atomic, cache_folder
 

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from jaxvision.data.cache import Keys, digest
 from jaxvision.data.decode import BadImage
-from jaxvision.data.pools import Listing, Pool, stamp
+from jaxvision.data.listing import Listing, Pool, stamp
 from jaxvision.data.tfds.downloads import DOWNLOADS
 from jaxvision.errors import InputError
 from jaxvision.files import atomic, cache_folder

@@ -12,16 +12,22 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxvision.convert.arrays import on_device, open_safetensors, read_tensor, refuse_integers, write_safetensors
-from jaxvision.convert.documents import about, field, require_version
-from jaxvision.convert.tables import TABLES, check_shapes, flax_shapes
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, about
 from jaxvision.files import atomic
-from jaxvision.models import create_model, describe
+from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.modes import mode
 from jaxvision.models.network import RUN_OPTIONS
-from jaxvision.models.stages import Variables
+from jaxvision.models.stages import Variables, flax_shapes
+from jaxvision.store.json_fields import field, require_version
+from jaxvision.store.tensors import (
+    check_shapes,
+    on_device,
+    open_safetensors,
+    read_tensor,
+    refuse_integers,
+    write_safetensors,
+)
 
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG, MEMBERSHIP = "model.safetensors", "config.json", "membership.npy"
@@ -29,7 +35,7 @@ WEIGHTS, CONFIG, MEMBERSHIP = "model.safetensors", "config.json", "membership.np
 
 def make_config(model: nn.Module, preprocess: Preprocess | None, class_names: Sequence[str] | None) -> dict[str, Any]:
     """All but the weights. A user's own module is only named, since its code cannot be saved."""
-    name, options = describe(model) if type(model) in TABLES else (None, {})
+    name, options = describe(model) if type(model) in FAMILIES else (None, {})
     return {
         "format_version": FORMAT_VERSION,
         "model": name,
@@ -91,7 +97,7 @@ def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) 
     """The saved variables, checked against those that `model` has."""
     with about(path.name), open_safetensors(path) as file:
         tensors = {key: read_tensor(file, key) for key in file.offset_keys()}
-        if type(model) in TABLES:
+        if type(model) in FAMILIES:
             check_shapes(tensors, {"/".join(leaf): shape for leaf, shape in flax_shapes(model).items()})  # type: ignore[arg-type]
             refuse_integers(tensors)
         elif preprocess:

@@ -1,8 +1,6 @@
-"""Reading JSON that someone else wrote, and saying which file a complaint is about."""
+"""Reading JSON that someone else wrote."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +8,6 @@ from jaxvision.errors import InputError
 
 LARGEST_JSON = 64 << 20  # bytes; the names of 21,843 ImageNet classes take 2 MB
 REQUIRED: Any = object()
-
-
-@contextmanager
-def about(source: object) -> Iterator[None]:
-    """Puts the name of a file or a repository in front of every `InputError` raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error.__cause__
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,43 +3,48 @@
 import json
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Self
 
 from jaxvision.files import atomic
 
 METRICS, EVENTS = "metrics.jsonl", "tensorboard"
 EVENTS_PATTERN = "events.out.tfevents.*.jaxvision"
 Row = dict[str, float]
+_NO_SUMS = (0.0, 0.0, 0.0)  # steps, loss and accuracy
 
 
-@dataclass
+@dataclass(frozen=True)
 class Journal:
     """Plain values only, so that it survives JSON unchanged."""
 
     step: int = 0
     epochs: list[Row] = field(default_factory=list)  # the lines of metrics.jsonl
     curve: list[Row] = field(default_factory=list)  # means over short stretches of steps
-    epoch_sums: list[float] = field(default_factory=lambda: [0.0] * 3)  # steps, loss and accuracy
-    curve_sums: list[float] = field(default_factory=lambda: [0.0] * 3)
+    epoch_sums: Sequence[float] = _NO_SUMS
+    curve_sums: Sequence[float] = _NO_SUMS
     seconds: float = 0.0  # spent on this epoch's steps
 
-    def add_step(self, loss: float, accuracy: float, rate: float, stretch: int) -> None:
-        """Counts one step. Every `stretch` steps make a point of the curve."""
-        self.step += 1
-        for sums in (self.epoch_sums, self.curve_sums):
-            sums[:] = sums[0] + 1, sums[1] + loss, sums[2] + accuracy
-        if self.step % stretch == 0:
-            self.curve.append({"step": self.step, **_drain(self.curve_sums), "learning_rate": rate})
+    def with_steps(self, rows: Sequence[Sequence[float]], seconds: float, stretch: int) -> Self:
+        """Counts steps, each a loss, an accuracy and a rate. Every `stretch` of them make a point of the curve."""
+        step, curve, in_epoch, in_point = self.step, list(self.curve), self.epoch_sums, self.curve_sums
+        for step, (loss, accuracy, rate) in enumerate(rows, self.step + 1):
+            in_epoch, in_point = ((sums[0] + 1, sums[1] + loss, sums[2] + accuracy) for sums in (in_epoch, in_point))
+            if step % stretch == 0:
+                curve.append({"step": step, **_means(in_point), "learning_rate": rate})
+                in_point = _NO_SUMS
+        seconds += self.seconds
+        return replace(self, step=step, curve=curve, epoch_sums=in_epoch, curve_sums=in_point, seconds=seconds)
 
-    def add_epoch(self, rate: float, batch_size: int, validation: Row) -> Row:
+    def with_epoch(self, rate: float, batch_size: int, validation: Row) -> Self:
         """Closes an epoch, or the part of one that a step limit allowed."""
         speed = {"seconds": self.seconds, "images_per_second": self.epoch_sums[0] * batch_size / self.seconds}
         place = {"epoch": len(self.epochs) + 1, "step": self.step}
-        self.epochs.append({**place, **_drain(self.epoch_sums), **validation, "learning_rate": rate, **speed})
-        self.seconds = 0.0
-        return self.epochs[-1]
+        row = {**place, **_means(self.epoch_sums), **validation, "learning_rate": rate, **speed}
+        return replace(self, epochs=[*self.epochs, row], epoch_sums=_NO_SUMS, seconds=0.0)
 
     def best_epoch(self, by: str, examples: int) -> int:
         """The epoch whose weights are kept, by a validation split of so many examples. Without one, the latest.
@@ -57,9 +62,8 @@ class Journal:
         return max(epoch for epoch, (now, least) in enumerate(pairs, 1) if now - least <= max(2, math.sqrt(least)))
 
 
-def _drain(sums: list[float]) -> Row:
+def _means(sums: Sequence[float]) -> Row:
     steps, loss, accuracy = sums
-    sums[:] = 0.0, 0.0, 0.0
     return {"loss": loss / steps, "accuracy": accuracy / steps}
 
 
@@ -67,20 +71,19 @@ class Logs:
     """`metrics.jsonl` and TensorBoard's events. Both start anew from the journal, so a resumed run repeats nothing."""
 
     def __init__(self, folder: Path, journal: Journal) -> None:
-        self.journal, self.epochs, self.points = journal, 0, 0
-        self.metrics = folder / METRICS
+        self.written, self.metrics = Journal(), folder / METRICS
         self.events = folder / EVENTS / EVENTS_PATTERN.replace("*", str(int(time.time())))
         self.events.parent.mkdir(exist_ok=True)
         for earlier in self.events.parent.glob(EVENTS_PATTERN):
             earlier.unlink()
         with atomic(self.metrics) as draft:
             draft.touch()
-        self.catch_up()
+        self.catch_up(journal)
 
-    def catch_up(self) -> None:
+    def catch_up(self, journal: Journal) -> None:
         """Appends what the journal has gained."""
-        epochs, points = self.journal.epochs[self.epochs :], self.journal.curve[self.points :]
-        self.epochs, self.points = len(self.journal.epochs), len(self.journal.curve)
+        epochs, points = journal.epochs[len(self.written.epochs) :], journal.curve[len(self.written.curve) :]
+        self.written = journal
         if not epochs and not points:
             return
         # These two modules need no TensorFlow, whereas TensorBoard's file writer imports it wherever it is installed.

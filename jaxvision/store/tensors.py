@@ -1,4 +1,4 @@
-"""Copying weights, naming them in messages, and safetensors files."""
+"""Named arrays: copying them, checking their shapes, and safetensors files."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -72,3 +72,22 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str
     except SafetensorError as error:
         raise OSError(f"Could not write {path.name} ({error}). Check the free space.") from error
     path.chmod(mode)  # safetensors swaps in a temporary file that only its owner may read
+
+
+def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuses tensors that are missing, left over or of the wrong shape."""
+    missing, extra = [key for key in wanted if key not in found], [key for key in found if key not in wanted]
+    if missing:
+        other = f", and hold {some(extra)} instead. They are of a model that is built otherwise; check the one you name"
+        raise InputError(f"The weights lack {some(missing)}{other if extra else '. Check that they are whole'}.")
+    if extra:
+        raise InputError(
+            f"The model has no place for {some(extra)}, and would compute something else without them. "
+            "They may belong to a variant that jaxvision does not implement."
+        )
+    for key, shape in wanted.items():
+        if tuple(found[key].shape) != shape:
+            raise InputError(
+                f"{key} has shape {list(found[key].shape)}, but the model needs {list(shape)}. "
+                "Check that the model and its options are those that the weights were trained with."
+            )

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,11 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxvision.classifier import Classifier
-from jaxvision.convert.documents import read_json
-from jaxvision.convert.saved import WEIGHTS
 from jaxvision.errors import InputError
 from jaxvision.files import atomic
-from jaxvision.training.journal import Journal
+from jaxvision.store.journal import Journal
+from jaxvision.store.json_fields import read_json
+from jaxvision.store.saved_model import WEIGHTS, write_model
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +59,9 @@ class Checkpoints:
         self.cost = self.cost or math.inf
         self._submit(partial(self._write, asdict(journal), keep), state)
 
-    def save_best(self, classifier: Classifier) -> None:
+    def save_best(self, config: dict[str, Any], variables: PyTree) -> None:
         """Starts writing the run's chosen weights. They live on disk only, not as a second copy in memory."""
-        self._submit(lambda host: replace(classifier, variables=host).save(self.run, True), classifier.variables)
+        self._submit(partial(write_model, self.run, config), variables)
 
     def wait(self, allowed: int = 0) -> None:
         """Returns once no more than `allowed` writes are unfinished, and raises what went wrong with any."""
@@ -78,7 +77,7 @@ class Checkpoints:
         self.wait(allowed=1)
         host = jax.device_get(tree)
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(host)):
-            raise FloatingPointError("the weights stopped being finite")
+            raise FloatingPointError("since the last checkpoint: the weights became numbers that are not finite")
         views = jax.default_backend() == "cpu"  # of buffers that the next step overwrites
         blocking = views and sum(array.nbytes for array in jax.tree.leaves(host)) > SMALL
         self._writes.append(self._worker.submit(write, jax.tree.map(np.copy, host) if views and not blocking else host))
@@ -121,6 +120,8 @@ class Checkpoints:
                     _link(self.run / WEIGHTS, draft / WEIGHTS)
                 with _checkpointer() as orbax:
                     orbax.save(draft / "state", arrays)
+                for receipt in draft.glob("state/commit_success.txt"):  # it names this machine's path to the run
+                    receipt.write_text("")
                 (draft / JOURNAL).write_text(json.dumps(journal))
                 files = sorted(file for file in draft.rglob("*") if file.is_file())
                 sums = {file.relative_to(draft).as_posix(): _checksum(file) for file in files}

@@ -12,12 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxvision.convert.documents import about, read_json, require_version
-from jaxvision.convert.saved import CONFIG, MEMBERSHIP, WEIGHTS
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, about
 from jaxvision.files import atomic, is_run_folder
-from jaxvision.training.checkpoints import CHECKPOINTS, STEP_PATTERN
-from jaxvision.training.journal import EVENTS, EVENTS_PATTERN, METRICS
+from jaxvision.store.checkpoints import CHECKPOINTS, STEP_PATTERN
+from jaxvision.store.journal import EVENTS, EVENTS_PATTERN, METRICS
+from jaxvision.store.json_fields import read_json, require_version
+from jaxvision.store.saved_model import CONFIG, MEMBERSHIP, WEIGHTS
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
