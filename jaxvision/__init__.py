@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxvision.classifier import Classifier as Classifier
+    from jaxvision.convert.exporting import to_torch as to_torch
+    from jaxvision.convert.loading import from_torch as from_torch
+    from jaxvision.convert.loading import load as load
     from jaxvision.data.preprocess import Preprocess as Preprocess
     from jaxvision.data.sources import open_dataset as open_dataset
     from jaxvision.errors import InputError as InputError
     from jaxvision.models import create_model as create_model
     from jaxvision.parity.compare import compare as compare
-    from jaxvision.porting import from_torch as from_torch
-    from jaxvision.porting import load as load
-    from jaxvision.porting import to_torch as to_torch
     from jaxvision.training.config import TrainConfig as TrainConfig
     from jaxvision.training.evaluation import evaluate as evaluate
     from jaxvision.training.run import train as train
@@ -31,11 +31,11 @@ _HOMES = {
     "compare": "parity.compare",
     "create_model": "models",
     "evaluate": "training.evaluation",
-    "from_torch": "porting",
-    "load": "porting",
+    "from_torch": "convert.loading",
+    "load": "convert.loading",
     "make_train_step": "training.step",
     "open_dataset": "data.sources",
-    "to_torch": "porting",
+    "to_torch": "convert.exporting",
     "train": "training.run",
 }
 __all__ = list(_HOMES)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxvision.convert.tables import to_variables
+from jaxvision.convert.state_dicts import to_variables
 from jaxvision.layers import SelfAttention, backend
 from jaxvision.models.stages import replace_stage
 from jaxvision.parity.compare import make_pair

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxvision as jv
-from jaxvision.convert.tables import to_state_dict
+from jaxvision.convert.state_dicts import to_state_dict
 from jaxvision.models import MODELS
 from jaxvision.parity.twins import random_images, random_twin
 from parity_tests.members import FLAGSHIPS

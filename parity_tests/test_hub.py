@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import jaxvision as jv
-from jaxvision.porting.exporting import save_timm
+from jaxvision.convert.exporting import save_timm
 
 pytestmark = pytest.mark.hub
 

@@ -10,7 +10,7 @@ import torchvision.models as tv
 from scipy.stats import ks_2samp
 
 import torch_ref
-from jaxvision.convert.tables import to_state_dict
+from jaxvision.convert.state_dicts import to_state_dict
 from jaxvision.models import create_model, describe
 from jaxvision.models.stages import blank_images
 

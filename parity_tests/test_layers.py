@@ -16,7 +16,7 @@ from jaxvision import InputError, layers
 from jaxvision.models import create_model
 from jaxvision.models.stages import variable_shapes
 from jaxvision.models.vit import sincos_positions
-from jaxvision.parity.pair import to_channels_first
+from jaxvision.parity.comparison import to_channels_first
 from jaxvision.parity.twins import channels_last
 from tests.layers.forms import as_form
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ref
-from jaxvision.convert.tables import torch_shapes
+from jaxvision.convert.state_dicts import torch_shapes
 from jaxvision.models import MODELS, describe
 from jaxvision.summary import summarize
 

@@ -8,7 +8,7 @@ import torchvision.models as tv
 
 import torch_ref
 from jaxvision.models import MODELS, create_model
-from jaxvision.parity.pair import to_channels_first
+from jaxvision.parity.comparison import to_channels_first
 from jaxvision.parity.report import relative_error
 from jaxvision.parity.twins import random_images, random_twin
 

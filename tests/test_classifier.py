@@ -15,7 +15,7 @@ from PIL import Image
 
 import jaxvision as jv
 from jaxvision import classifier as classifier_module
-from jaxvision.convert.tables import to_variables
+from jaxvision.convert.state_dicts import to_variables
 from jaxvision.store import saved_model
 from jaxvision.store.tensors import write_safetensors
 from tests.convert.samples import error, identical, images_for, narrow, random_state

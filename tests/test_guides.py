@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import jaxvision as jv
-from jaxvision.convert.tables import to_variables
+from jaxvision.convert.state_dicts import to_variables
 from jaxvision.data import sources
 from tests.convert.samples import random_state
 

@@ -26,7 +26,7 @@ class Flags(WeightsFlags):
 
 def run(flags: Flags) -> None:
     from jaxvision.classifier import Classifier
-    from jaxvision.porting.exporting import check_destination, save_timm, save_torch
+    from jaxvision.convert.exporting import check_destination, save_timm, save_torch
 
     check_destination(flags.destination, flags.to, flags.overwrite)  # before any download
     save = {"jax": Classifier.save, "torch": save_torch, "timm": save_timm}[flags.to]

@@ -34,9 +34,9 @@ class Flags(SourceFlags):
 
 def run(flags: Flags) -> int:
     require_extra("torch", "torch", "Comparing with PyTorch")
+    from jaxvision.convert.exporting import to_torch
     from jaxvision.models import MODELS, create_model
     from jaxvision.parity.twins import narrow
-    from jaxvision.porting import to_torch
 
     if flags.seed < 0 or (flags.steps or 0) < 0:
         raise InputError("--seed and --steps must not be negative.")

@@ -11,7 +11,7 @@ from jaxvision.files import expanded
 
 if TYPE_CHECKING:
     from jaxvision.classifier import Classifier
-    from jaxvision.porting.loading import NewHead
+    from jaxvision.convert.loading import NewHead
 
 OPTIONS = ("num_classes", "in_channels", "image_size", "num_heads", "eps", "pool", "activation", "attention_scaling")
 
@@ -68,11 +68,11 @@ class SourceFlags:
 
     def load_from(self, source: str, **options: Any) -> "Classifier":
         """`jaxvision.load` with these flags. `options` are further keyword arguments for it."""
-        from jaxvision.porting import load
+        from jaxvision.convert.loading import load
 
         given = self.options()
         if self.module:
-            from jaxvision.porting.script import build_module
+            from jaxvision.convert.live.script import build_module
 
             given["module"] = build_module(self.module, self.module_args)
         given |= {"model": self.model, "subtree": self.subtree, "preprocess": self.preprocess}

@@ -1,1 +1,1 @@
-"""Key tables, checkpoint readers and writers: arrays in, arrays out."""
+"""Everything foreign, in and out: convert, then verify. PyTorch is imported only where a live module is involved."""

@@ -10,16 +10,14 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
+from jaxvision.convert.families import converter_of
 from jaxvision.convert.recognise import Weights
-from jaxvision.convert.tables import layer_table
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import Network, create_model, describe
 from jaxvision.models.stages import flax_shapes
 
 log = logging.getLogger(__name__)
-
-POSITIONS = ("params", "embed", "positions")
 
 
 def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
@@ -37,15 +35,12 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
         leaves |= {("params", "head", leaf): value for leaf, value in head.items()}
         log.warning("Made a new head for %d classes. It is untrained: fine-tune before you predict.", new.num_classes)
     if new.in_channels != old.in_channels:
-        first = ("params", *next(iter(layer_table(new))).split("/"), "kernel")
+        first = ("params", *next(iter(converter_of(new).table(new))).split("/"), "kernel")
         leaves[first] = _for_channels(leaves[first], new.in_channels)
         log.warning("Adapted the first convolution from %d input channels to %d.", old.in_channels, new.in_channels)
-    shapes = flax_shapes(new)
-    if new.image_size != old.image_size and POSITIONS in leaves and POSITIONS in shapes:
-        grids = [model.image_size // options["patch_size"] for model in (old, new)]
-        leaves[POSITIONS] = resample_positions(leaves[POSITIONS], *grids)
-        log.warning("Resampled the position embeddings from %d pixels to %d.", old.image_size, new.image_size)
-    if {path: leaf.shape for path, leaf in leaves.items()} != shapes:
+    if new.image_size != old.image_size:
+        leaves |= converter_of(new).resized(leaves, old, new)
+    if {path: leaf.shape for path, leaf in leaves.items()} != flax_shapes(new):
         fixed = [
             key for key in options if options[key] != getattr(new, key) and key not in ("num_classes", "in_channels")
         ]
@@ -54,13 +49,6 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
             f"to {', '.join(f'{key}={getattr(new, key)}' for key in fixed)}. Leave that as it is."
         )
     return Weights(new, unflatten_dict(leaves))
-
-
-def resample_positions(table: Float[Array, "1 tokens width"], old: int, new: int) -> Float[Array, "1 tokens2 width"]:
-    """Antialiased bicubic resampling of the grid, as timm does it. The class token keeps its position."""
-    grid = table[0, 1:].reshape(old, old, -1)
-    grid = jax.image.resize(grid, (new, new, grid.shape[-1]), "cubic", antialias=True)
-    return jnp.concatenate([table[:, :1], grid.reshape(1, new * new, -1)], axis=1)
 
 
 def _for_channels(kernel: Float[Array, "h w inputs outputs"], channels: int) -> Float[Array, "h w inputs2 outputs"]:

@@ -1,4 +1,4 @@
-"""Recognises a ViT under any names, and folds its attention's conventions into standard weights."""
+"""Encoder blocks as people write them: the order of their layers, and their conventions for attention."""
 
 import re
 from itertools import groupby
@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from einops import rearrange
 
-from jaxvision.convert.layouts import BLOCK, FUSED, KEY, OUT, QUERY, VALUE, Layout, reshape_vit
-from jaxvision.convert.matching import USE_MODULE, Layer, by_number, split_layers, stem
+from jaxvision.convert.converter import USE_MODULE
+from jaxvision.convert.state_layers import Layer, by_number, stem
 from jaxvision.errors import InputError, some, unknown
-from jaxvision.models.vit import ViT
 from jaxvision.store.tensors import State
 
+# Separate projections get these names on the way, and are then stacked into torchvision's one.
+QUERY, KEY, VALUE, FUSED = (f"self_attention.{name}" for name in ("query.", "key.", "value.", "in_proj_"))
+OUT = "self_attention.out_proj."
 # Factors for the queries and the values, from the head size and the width, that make each standard attention.
 SCALINGS = {
     "standard": lambda size, width: (1, 1),  # softmax(qk / sqrt(head size))
@@ -31,7 +33,7 @@ ROLES = {
 }
 
 
-def standardise(state: State, model: ViT, conventions: dict[str, Any]) -> State:
+def standardise(state: State, model: Any, conventions: dict[str, Any]) -> State:
     """`state` with each block's projection repacked and rescaled. Standard weights are left bit for bit."""
     scaling = conventions.get("attention_scaling", "standard")
     packing, order = conventions.get("qkv_packing", "stacked"), conventions.get("qkv_order", "qkv")
@@ -54,48 +56,21 @@ def standardise(state: State, model: ViT, conventions: dict[str, Any]) -> State:
     return {key: fold(value) if FUSED in key else value for key, value in state.items()}
 
 
-def looks_like_vit(state: State) -> bool:
-    """One convolution, for the patches, and many dense layers."""
-    ranks = [len(layer.shape) for layer in split_layers(state)[0]]
-    return ranks.count(4) == 1 and ranks.count(2) >= 4 and ranks.count(1) >= 3
+def stack_projections(state: State) -> State:
+    """Stacks separate query, key and value projections."""
+    state = dict(state)
+    for key in [key for key in state if QUERY in key]:
+        names = [key.replace(QUERY, part) for part in (QUERY, KEY, VALUE)]
+        if state[key].ndim and all(name in state and state[name].shape == state[key].shape for name in names):
+            state[key.replace(QUERY, FUSED)] = np.concatenate([state.pop(name) for name in names])
+    return state
 
 
-def match_own_vit(state: State, traced: bool) -> tuple[Layout, State]:
-    """A ViT with its author's names, under torchvision's. `traced`: `state` is in the order of the forward pass."""
-    layers, rest = split_layers(state)
-    (patches,), dense, norms = ([layer for layer in layers if len(layer.shape) == ndim] for ndim in (4, 2, 1))
-    width, depth = patches.shape[0], len(norms) // 2
-    count = (len(dense) - 1) / depth
-    if len(norms) % 2 == 0 or count not in (4, 6) or len(layers) != 1 + len(dense) + len(norms):
-        raise InputError(
-            f"These weights resemble a ViT's, but {len(norms)} norms and {len(dense)} dense layers do not make "
-            "pre-norm blocks, a last norm and a head, which is the form that jaxvision implements."
-        )
-    if not traced:
-        dense, norms = _dense_in_order(dense, width, depth), _norms_in_order(norms, depth)
-    projections = [FUSED] if count == 4 else [QUERY, KEY, VALUE]
-    names = [BLOCK.format(n) + name for n in range(depth) for name in (*projections, OUT, "mlp.0.", "mlp.3.")]
-    names += ["heads.head.", *(BLOCK.format(n) + f"ln_{i}." for n in range(depth) for i in (1, 2)), "encoder.ln."]
-    renamed = patches.renamed("conv_proj.", traced)
-    for layer, name in zip(dense + norms, names, strict=True):
-        renamed |= layer.renamed(name, traced)
-    for key, value in rest.items():
-        role = "class_token" if value.size == width else "encoder.pos_embedding"
-        renamed[role if value.shape[-1:] == (width,) and role not in renamed else key] = value
-
-    asked = ["num_heads", "eps", "pool"]
-    if not dense[0].name.endswith("in_proj_"):  # nn.MultiheadAttention leaves no room for other conventions
-        asked += ["attention_scaling", "qkv_packing" if count == 4 else "qkv_order"]
-    order = "".join(_role(layer) for layer in dense[:3])
-    implied = {"qkv_order": order} if count == 6 and sorted(order) == ["k", "q", "v"] else {}
-    return Layout("", ViT, "", implied=implied, asked=tuple(x for x in asked if x not in implied)), reshape_vit(renamed)
-
-
-def _role(layer: Layer) -> str:
+def role_of(layer: Layer) -> str:
     return next((role for role, pattern in ROLES.items() if re.search(pattern, layer.name.lower())), "")
 
 
-def _dense_in_order(dense: list[Layer], width: int, depth: int) -> list[Layer]:
+def dense_in_order(dense: list[Layer], width: int, depth: int) -> list[Layer]:
     """Each block's projections, output and two MLP layers, told apart by shape and name, and then the head."""
 
     def column(layer: Layer) -> str:  # the same layer of every block: its name but for the block's number
@@ -103,7 +78,7 @@ def _dense_in_order(dense: list[Layer], width: int, depth: int) -> list[Layer]:
 
     def place(layer: Layer) -> tuple[int, str]:
         if layer.shape == (width, width):
-            return (0, _role(layer)) if _role(layer) else (1, "")
+            return (0, role_of(layer)) if role_of(layer) else (1, "")
         return (0 if layer.shape == (3 * width, width) else 2 if layer.shape[1] == width else 3), ""
 
     columns = [by_number(group) for _, group in groupby(sorted(dense, key=column), column)]
@@ -114,7 +89,7 @@ def _dense_in_order(dense: list[Layer], width: int, depth: int) -> list[Layer]:
     return [layer for block in zip(*blocks, strict=True) for layer in block] + heads[0]
 
 
-def _norms_in_order(norms: list[Layer], depth: int) -> list[Layer]:
+def norms_in_order(norms: list[Layer], depth: int) -> list[Layer]:
     groups = sorted((by_number(group) for _, group in groupby(sorted(norms, key=stem), stem)), key=len, reverse=True)
     if [len(group) for group in groups] == [2 * depth, 1]:  # numbered within each block, as norm1 and norm2
         return groups[0] + groups[1]

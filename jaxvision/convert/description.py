@@ -28,10 +28,10 @@ def require(settings: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> 
             raise unsupported(name, settings[name], values)
 
 
-def refuse_unknown(settings: dict[str, Any], known: re.Pattern[str]) -> None:
+def refuse_unknown(settings: dict[str, Any], known: str) -> None:
     """Any setting might change the function, so one that is neither read nor known to be harmless is refused."""
     for name, value in settings.items():
-        if value is not None and not known.fullmatch(name):
+        if value is not None and not re.fullmatch(known, name):
             raise InputError(
                 f"Its config has {name:.80}={value!r:.80}, a setting that jaxvision does not know. If the model does "
                 "not depend on it, delete it from a copy of the config. Or pass the live module to from_torch."
@@ -76,3 +76,19 @@ def names_by_index(name: str, labels: Any) -> list[str]:
     if not isinstance(labels, list | tuple) or not all(isinstance(label, str | int) for label in labels):
         raise InputError(f"The config's {name} must name every class from 0 on. Repair it.")
     return [str(label) for label in labels]
+
+
+def relative(variant: str) -> InputError:
+    """The error for a relative of one of our families. Its name says more than a list of keys would."""
+    return InputError(
+        f"These are the weights of {variant}, which jaxvision does not implement. Use weights of a model that "
+        "`jaxvision models` lists, such as timm/resnet18.a1_in1k."
+    )
+
+
+def require_like(model: Any, preset: Any, *options: str) -> None:
+    """Refuses to send timm a model that differs from `preset` in an option that timm cannot change."""
+    for key in (key for key in options if getattr(model, key) != getattr(preset, key)):
+        raise InputError(
+            f"timm cannot build a {type(model).__name__} with {key}={getattr(model, key)}. Use --to torch."
+        )

@@ -36,7 +36,8 @@ class AlexNet(Network):
     @nn.compact
     def body(self, images: Images, train: bool) -> Features:
         paper = self.variant == "paper"
-        conv, dense = partial(Conv, **self.initialisers()), partial(Dense, **self.initialisers())
+        conv: Any = partial(Conv, **self.initialisers())
+        dense: Any = partial(Dense, **self.initialisers())
         pool = partial(max_pool, size=3, stride=2)
         norm = local_response_norm if self.lrn else lambda x: x
         c1, c2, c3, c4, c5 = self.channels

@@ -18,7 +18,7 @@ from jaxvision.models.stages import Variables
 from jaxvision.parity.report import Report, Stage, magnitude, relative_error
 
 if TYPE_CHECKING:
-    from jaxvision.parity.pair import Outputs, Pair
+    from jaxvision.parity.comparison import Outputs, Pair
 
 STEPS = 20
 # Training unasked is for models that take seconds over it: at most this many parameters, and activations in a batch.
@@ -122,8 +122,9 @@ def make_pair(
     import torch
 
     import torch_ref
-    from jaxvision.parity.ports import Port
-    from jaxvision.parity.twins import Twins, repeatable
+    from jaxvision.parity.by_stage import Twins
+    from jaxvision.parity.by_submodule import Port
+    from jaxvision.parity.twins import repeatable
 
     leave_room_for_torch()
     if not (isinstance(module, torch.nn.Module) and isinstance(model, nn.Module) and isinstance(variables, Mapping)):

@@ -18,8 +18,8 @@ import torch
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
+from jaxvision.convert.live.recorder import logits_of
 from jaxvision.models.stages import Variables
-from jaxvision.porting.tracing import logits_of
 
 OUTPUT = "(output)"
 TRAIN_SWITCHES = {"train": True, "training": True, "is_training": True, "use_running_average": False}  # in training

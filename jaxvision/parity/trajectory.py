@@ -8,9 +8,9 @@ import numpy as np
 import optax
 import torch
 
-from jaxvision.parity.pair import Pair
+from jaxvision.convert.live.recorder import logits_of
+from jaxvision.parity.comparison import Pair
 from jaxvision.parity.report import Trajectory, relative_error
-from jaxvision.porting.tracing import logits_of
 from jaxvision.training.state import TrainState
 from jaxvision.training.step import make_train_step
 

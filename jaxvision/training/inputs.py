@@ -64,7 +64,7 @@ def with_features(inputs: Inputs, plan: Plan, devices: Devices, variables: Varia
     if not inputs.cut:
         return inputs
     log.info("Computing the output of %s once, for %d images.", inputs.cut, sum(map(len, inputs.splits.values())))
-    kinds, features = dict.fromkeys(inputs.splits, plan.preprocess) | {"train": plan.transport}, {}
+    kinds, features = dict.fromkeys(inputs.splits, plan.preprocess) | {"train": plan.transport}, dict[str, Rows]()
     for preprocess in dict.fromkeys(kinds.values()):
         images = {name: rows for name, rows in inputs.splits.items() if kinds[name] == preprocess}
         front = up_to(inputs.cut, forward_function(plan.model, "__call__", preprocess))

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxvision.classifier import Classifier
+from jaxvision.convert.families import CONVERTERS
 from jaxvision.data.augment import canvas
 from jaxvision.data.batches import steps_per_epoch
 from jaxvision.data.cache import Keys
@@ -20,10 +21,7 @@ from jaxvision.data.sources import Data, split_options
 from jaxvision.errors import InputError, about
 from jaxvision.files import expanded
 from jaxvision.models import FAMILIES, create_model, describe
-from jaxvision.models.resnet import ResNet
 from jaxvision.models.stages import Variables
-from jaxvision.models.vgg import VGG
-from jaxvision.models.vit import ViT
 from jaxvision.store.journal import Journal
 from jaxvision.store.json_fields import field
 from jaxvision.store.saved_model import MEMBERSHIP, make_config, parse_config
@@ -36,7 +34,6 @@ from jaxvision.training.recipes import find_recipe
 from jaxvision.training.subsets import announce, limited, look_at, open_for_training
 
 log = logging.getLogger(__name__)
-SHARED_FAMILIES = VGG, ResNet, ViT  # timm builds these too, and brings any image to size in one step
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,10 +143,15 @@ def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Pl
     data = _for_sanity(resolved, data)
     transport = _preprocess(resolved, data, size, channels, known)
     refuse_blank(data, canvas(resolved.augment, transport))
-    preprocess = transport.in_one_step() if isinstance(model, SHARED_FAMILIES) else transport
+    preprocess = transport.in_one_step() if _is_in_timm(model) else transport
     kept = _kept(data, pretrained.membership if pretrained else None)
     plan = Plan(resolved, model, preprocess, transport, *kept, isinstance(start, Classifier))
     return plan, pretrained.variables if pretrained else None
+
+
+def _is_in_timm(model: Any) -> bool:
+    """Such a model must see an image as timm would show it, which resizes in one step."""
+    return type(model) in CONVERTERS and bool(CONVERTERS[type(model)].in_timm)
 
 
 def _check_early(config: TrainConfig, start: Start) -> None:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxvision.classifier import Classifier
+from jaxvision.convert.live.script import build_module
+from jaxvision.convert.loading import changed, load
 from jaxvision.data.dataset import Dataset
 from jaxvision.errors import InputError
 from jaxvision.models import FAMILIES, describe
 from jaxvision.models.network import RUN_OPTIONS
-from jaxvision.porting.loading import changed, load
-from jaxvision.porting.script import build_module
 from jaxvision.training.config import TrainConfig
 
 Start = nn.Module | Classifier | None  # what `train` takes as `model`

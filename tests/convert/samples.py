@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxvision as jv
-from jaxvision.convert.tables import torch_shapes
+from jaxvision.convert.state_dicts import torch_shapes
 
 NARROW = {
     "lenet5": {"channels": (3, 4, 6), "hidden": 7, "activation": "tanh", "pool": "max"},

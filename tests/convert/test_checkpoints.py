@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
-from jaxvision.convert.checkpoints import read_checkpoint
-from jaxvision.convert.tables import to_variables
+from jaxvision.convert.readers.checkpoints import read_checkpoint
+from jaxvision.convert.state_dicts import to_variables
 from jaxvision.store.tensors import write_safetensors
 from tests.convert.samples import identical, narrow, random_state
 

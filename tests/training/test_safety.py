@@ -18,7 +18,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import balanced_accuracy_score
 
 import jaxvision as jv
-from jaxvision.convert.tables import to_variables
+from jaxvision.convert.state_dicts import to_variables
 from jaxvision.store.journal import Journal
 from jaxvision.training.scores import Scores
 from tests.convert.samples import identical, narrow, random_state

@@ -10,11 +10,11 @@ import flax.linen as nn
 class _Choice(nn.Module):
     """Puts the question to Flax, so that the answer belongs to the enclosing call and is stored nowhere."""
 
-    def between[Form](self, fast: Form, plain: Form) -> Form:
+    def between(self, fast: Any, plain: Any) -> Any:
         return fast
 
 
-def choose[Form](fast: Form, plain: Form) -> Form:
+def choose(fast: Any, plain: Any) -> Any:
     """`fast`, unless the caller is inside `lowered(False)`."""
     return _Choice(parent=None).between(fast, plain)
 

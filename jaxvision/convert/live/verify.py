@@ -3,46 +3,36 @@
 import copy
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
 from jaxvision.classifier import Classifier
-from jaxvision.convert import timm_config, transformers_config
-from jaxvision.convert.attention import ORDERS, PACKINGS, SCALINGS
-from jaxvision.convert.checkpoints import clean_keys, drop_bookkeeping
+from jaxvision.convert.converter import Match, Trace
 from jaxvision.convert.description import Description
+from jaxvision.convert.families import CONVERTERS, any_family
 from jaxvision.convert.heads import head_name, without_deep_head
-from jaxvision.convert.matching import Match
-from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
-from jaxvision.errors import InputError, some
-from jaxvision.models.vit import ViT
-from jaxvision.porting import behaviour
-from jaxvision.porting.behaviour import TOLERANCE
-from jaxvision.porting.tracing import (
+from jaxvision.convert.libraries import timm as timm_config
+from jaxvision.convert.libraries import transformers as transformers_config
+from jaxvision.convert.live import behaviour
+from jaxvision.convert.live.behaviour import TOLERANCE
+from jaxvision.convert.live.recorder import (
     Recorder,
-    Trace,
     as_returned,
-    observed_options,
     output_of,
-    pool_positions,
     refuse_foreign,
 )
+from jaxvision.convert.readers.checkpoints import clean_keys, drop_bookkeeping
+from jaxvision.convert.recognise import INTERFACE, REGULARISERS, Weights, describing, match, settle
+from jaxvision.errors import InputError, some
 from jaxvision.store.tensors import State, check_shapes, is_float
 
 log = logging.getLogger(__name__)
 
 LEAST_SPREAD = 10 * TOLERANCE  # between the outputs for different images; with less, agreement would prove nothing
-SEARCHED: dict[str, Any] = {
-    "pool": ("cls", "mean"),
-    "attention_scaling": SCALINGS,
-    "qkv_packing": PACKINGS,
-    "qkv_order": ORDERS,
-}
 
 
 def convert_module(
@@ -75,25 +65,26 @@ def convert_module(
         log.warning("Skipped %s: the forward pass does not use them.", some(unused))
 
     def matched(state: State) -> Match:
-        found = match({key: state[key] for key in used}, name, pool_positions(trace) | options, traced=True)
+        found = match({key: state[key] for key in used}, name, options, trace)
         found.implied |= {"num_classes": classes} if classes else {}
         return found
 
     found = matched(own)
+    converter = CONVERTERS[found.family]
     declared = dict(getattr(probe, "options", {})) if type(probe).__module__.startswith("torch_ref.") else {}
     declared = {key: value for key, value in declared.items() if key not in (*INTERFACE, *found.revealed)}
-    stated = declared or observed_options(trace, found.family)
+    stated = declared or (converter.observe(trace) if trace.of("conv2d") else {})
     stated |= describing(found, options) | {"image_size": images.shape[-1]}
     if not np.isfinite(expected).all():
         raise InputError("Its output is not finite, so nothing can be verified. Check its weights for NaN.")
 
-    _randomise(tensors, gain=1 if found.family is ViT else 2**0.5)
+    _randomise(tensors, converter.gain)
     random, wanted = matched(_arrays(tensors)), _run(probe, images)
     if not np.ptp(wanted, axis=0).max() > LEAST_SPREAD * np.abs(wanted).max():
         raise InputError("Its output hardly depends on its input, so nothing can be verified. Check its forward pass.")
     neutral = bool(options.keys() & set(REGULARISERS))  # the caller has chosen the port's dropout
     least = math.inf
-    for candidate in _candidates(found, stated):
+    for candidate in converter.candidates(found, stated):
         error = _error(settle(random, name, candidate), images, wanted)
         if error <= TOLERANCE:
             step = behaviour.training_step(probe, images[:3], neutral=neutral)
@@ -183,8 +174,9 @@ def _first_pass(
     grouped = {id(part.weight) for part in probe.modules() if isinstance(part, torch.nn.Conv2d) and part.groups > 1}
     kernels = [x.shape for x in tensors.values() if getattr(x, "ndim", 0) == 4 and id(x) not in grouped]
     if not kernels:
-        raise InputError("It has no convolution, so it is not a LeNet, AlexNet, VGG, ViT or ResNet.")
-    first = min(kernels, key=lambda shape: shape[1])
+        raise InputError(f"It has no convolution, so it is not {any_family()}.")
+    kernels.sort(key=lambda shape: shape[1])
+    first = kernels[0]
     if example is not None:
         example = torch.as_tensor(example).detach().cpu()
         if not example.is_floating_point() or example.shape[1:] != (first[1], *example.shape[-1:] * 2):
@@ -192,9 +184,7 @@ def _first_pass(
                 f"example must be floats of shape [batch, {first[1]}, side, side], as the module takes them, not "
                 f"{example.dtype} of shape {list(example.shape)}."
             )
-    sizes = (
-        [example.shape[-1]] if example is not None else _likely_sizes(probe, tensors, first[-1], len(kernels), options)
-    )
+    sizes = [example.shape[-1]] if example is not None else _likely_sizes(probe, kernels, options)
     failures = []
     for size in sizes:
         # Noise at three contrasts, so that even a global average tells the images apart.
@@ -212,38 +202,18 @@ def _first_pass(
     ) from failures[0]
 
 
-def _likely_sizes(
-    probe: torch.nn.Module, tensors: Mapping[str, torch.Tensor], kernel: int, convolutions: int, options: dict[str, Any]
-) -> list[int]:
+def _likely_sizes(probe: torch.nn.Module, kernels: list[torch.Size], options: dict[str, Any]) -> list[int]:
     """The size that the caller or the module states, then the usual ones for a network that starts like this."""
     shape = getattr(probe, "pretrained_cfg", {}).get("input_size", [None])
     stated = [options.get("image_size"), getattr(probe, "image_size", None), shape[-1]]
-    if convolutions == 1:  # a ViT: one of its tables has a row for each patch, and one more
-        rows = [x.shape[-2] - 1 for key, x in tensors.items() if x.ndim > 1 and not key.endswith("weight")]
-        usual = [kernel * math.isqrt(n) for n in rows if n and math.isqrt(n) ** 2 == n]
-        stated = [] if usual else stated
-    else:
-        unpadded = any(
-            getattr(part, "kernel_size", 0) == (11, 11) and part.padding == (0, 0) for part in probe.modules()
-        )
-        usual = [32, 28] if kernel == 5 else [227, 224] if unpadded else [224]
-    return list(dict.fromkeys(size for size in stated + usual if type(size) is int and 0 < size <= 8192)) or [224]
+    usual = (converter.usual_sizes(probe, kernels, stated) for converter in CONVERTERS.values())
+    sizes = next(filter(None, usual), [*stated, 224])
+    return list(dict.fromkeys(size for size in sizes if type(size) is int and 0 < size <= 8192)) or [224]
 
 
 def _run(probe: torch.nn.Module, images: torch.Tensor, recorder: Recorder | None = None) -> np.ndarray:
     with torch.no_grad(), torch.random.fork_rng([]), recorder or nullcontext():
         return output_of(probe, images).double().numpy()
-
-
-def _candidates(found: Match, stated: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """`stated`, with every value of what neither the weights nor the calls show. The likeliest comes first."""
-    if found.family is not ViT:
-        yield stated
-        return
-    open_ = [key for key in SEARCHED if key not in stated and (key == "pool" or key in found.asked)]
-    choices = [sorted(SEARCHED[key], key=lambda value: value != found.implied.get(key)) for key in open_]
-    for values in product(*choices):
-        yield stated | dict(zip(open_, values, strict=True))
 
 
 def _error(weights: Weights, images: torch.Tensor, theirs: np.ndarray) -> float:

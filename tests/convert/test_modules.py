@@ -17,7 +17,7 @@ from safetensors.torch import save_file  # noqa: E402
 from torchvision.models import VisionTransformer  # noqa: E402
 
 import torch_ref  # noqa: E402
-from tests.porting import own_models as own  # noqa: E402
+from tests.convert import own_models as own  # noqa: E402
 
 
 def same(logits):

@@ -14,15 +14,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxvision.classifier import Classifier
-from jaxvision.convert.recognise import WAIVE, Weights
-from jaxvision.convert.tables import layer_table
+from jaxvision.convert.exporting import to_torch
+from jaxvision.convert.families import converter_of
+from jaxvision.convert.live.recorder import as_returned, output_of
+from jaxvision.convert.recognise import REGULARISERS, WAIVE, Weights
 from jaxvision.errors import InputError, some
-from jaxvision.models.alexnet import AlexNet
-from jaxvision.models.resnet import ResNet
-from jaxvision.models.vgg import VGG
-from jaxvision.models.vit import ViT
-from jaxvision.porting.exporting import to_torch
-from jaxvision.porting.tracing import as_returned, output_of
 
 TOLERANCE = 1e-4  # max|ours - theirs| / max|theirs|
 # Of the whole gradient's length. Rounding flips a few ReLUs, while a path that is cut off changes far more.
@@ -93,10 +89,9 @@ def training_step(module: torch.nn.Module, images: torch.Tensor, *, neutral: boo
 
 def observed_rates(step: Step, family: type) -> dict[str, float]:
     """Our rates that come closest to the module's masks."""
-    rates = {ViT: ["dropout", "attention_dropout", "drop_path"], ResNet: ["drop_path"], VGG: ["dropout"]}
-    found = dict.fromkeys((rates | {AlexNet: ["dropout"]}).get(family, ()), 0.0)
+    found = {rate: 0.0 for rate in REGULARISERS if hasattr(family, rate)}
     for rate, shape in step.masks:
-        is_attention = family is ViT and len(shape) > 2 and shape[-1] == shape[-2]
+        is_attention = "attention_dropout" in found and len(shape) > 2 and shape[-1] == shape[-2]
         name = "drop_path" if np.prod(shape) == len(step.images) else "attention_dropout" if is_attention else "dropout"
         if name in found:
             found[name] = max(found[name], rate)
@@ -106,7 +101,7 @@ def observed_rates(step: Step, family: type) -> dict[str, float]:
 def twin_of(weights: Weights) -> torch.nn.Module:
     twin = to_torch(Classifier(weights.model, weights.variables)).float()
     if weights.headless:
-        twin.set_submodule(layer_table(weights.model)["head"].rstrip("."), torch.nn.Identity())
+        twin.set_submodule(converter_of(weights.model).table(weights.model)["head"].rstrip("."), torch.nn.Identity())
     return twin
 
 
@@ -140,7 +135,7 @@ def require_same_sizes(module: torch.nn.Module, twin: torch.nn.Module, model: An
 
     Between them, the sizes make each pool's input odd and even, and the last map smaller and larger than usual.
     """
-    if not isinstance(model, VGG | ResNet) and getattr(model, "variant", None) != "torchvision":
+    if not converter_of(model).takes_any_size(model):
         return
     side = max(model.image_size, 64)
     for size in (side - 1, side - 1), (side + 31, side + 31), (63, 123):

@@ -5,17 +5,14 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jaxvision.classifier import Classifier
-from jaxvision.convert import layouts, timm_config
-from jaxvision.convert.checkpoints import SUFFIXES
-from jaxvision.convert.locate import torchvision_name
-from jaxvision.convert.tables import to_state_dict
+from jaxvision.convert.families import converter_of
+from jaxvision.convert.libraries import timm as timm_config
+from jaxvision.convert.readers.checkpoints import SUFFIXES
+from jaxvision.convert.state_dicts import to_state_dict
 from jaxvision.errors import InputError, require_extra
 from jaxvision.files import PathLike, expanded, refuse_ending, refuse_existing
 from jaxvision.models import MODELS, describe
-from jaxvision.models.vit import ViT, sincos_positions
 from jaxvision.store.saved_model import CONFIG, WEIGHTS, drafts, dump_config, make_config
 from jaxvision.store.tensors import State, widened, write_safetensors
 
@@ -66,12 +63,13 @@ def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) 
     paths = check_destination(expanded(file), "torch", overwrite)
     state = to_state_dict(classifier.model, classifier.variables)
     (name, options), config = describe(classifier.model), _our_config(classifier)
+    converter = converter_of(classifier.model)
     del classifier  # unless the caller keeps it, its weights make room for PyTorch
     _write(paths, state, config, config)
     changed = {key: value for key, value in options.items() if value != getattr(MODELS[name], key)}
     log.info("It loads into %s", _call("torch_ref.create_model", name, changed))
-    unseen = [key for key in changed if key in ("num_heads", "pool", "eps", "lrn", "variant")]
-    if torchvision_name(name) and unseen:
+    unseen = [key for key in changed if key in converter.unshown]
+    if unseen and (name, {}) in converter.in_torchvision.values():
         log.warning("torchvision's %s has another %s, so it would compute something else.", name, " and ".join(unseen))
 
 
@@ -80,13 +78,7 @@ def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = F
     model, destination = classifier.model, expanded(destination)
     paths = check_destination(destination, "timm", overwrite)
     architecture, arguments = timm_config.architecture_for(model)
-    state = to_state_dict(model, classifier.variables)
-    if isinstance(model, ViT) and model.positions == "sincos":
-        table = sincos_positions(model.image_size // model.patch_size, model.width)
-        state["encoder.pos_embedding"] = table[None].astype(np.float32)
-    state = layouts.to_timm(state, type(model))
-    if getattr(model, "pool", None) == "mean":
-        state = layouts.rename(state, {"norm.": "fc_norm."})
+    state = converter_of(model).timm_state(to_state_dict(model, classifier.variables), model)
     if paths[0] == destination:
         _write(paths, state, _our_config(classifier), None)
         log.info(

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import jaxvision as jv
-from jaxvision.convert.checkpoints import read_checkpoint
+from jaxvision.convert.exporting import save_timm
+from jaxvision.convert.readers.checkpoints import read_checkpoint
 from jaxvision.data.decode import load_images
-from jaxvision.porting.exporting import save_timm
 from tests.convert.samples import NARROW, error, identical
 
 torch = pytest.importorskip("torch")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("seeded")
 from torch import nn  # noqa: E402
 
 import torch_ref  # noqa: E402
-from tests.porting import own_models as own  # noqa: E402
+from tests.convert import own_models as own  # noqa: E402
 
 VIT = {"embed_dim": 16, "depth": 3, "num_heads": 2, "patch_size": 4, "img_size": 12, "num_classes": 5}
 HF_VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

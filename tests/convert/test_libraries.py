@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 import jaxvision as jv
-from jaxvision.convert import timm_config
-from jaxvision.convert.adapt import resample_positions
-from jaxvision.convert.tables import to_variables, torch_shapes
+from jaxvision.convert.exporting import save_timm
+from jaxvision.convert.families import CONVERTERS
+from jaxvision.convert.families.vit import resample_positions
+from jaxvision.convert.state_dicts import to_variables, torch_shapes
 from jaxvision.data.decode import load_images
 from jaxvision.data.imagenet import imagenet_names
-from jaxvision.porting.exporting import save_timm
 from tests.convert.samples import error, identical, narrow, random_state
 
 torch = pytest.importorskip("torch")
@@ -25,6 +25,7 @@ import torchvision  # noqa: E402
 
 import torch_ref  # noqa: E402
 
+ARCHITECTURES = {name: ours for converter in CONVERTERS.values() for name, ours in converter.in_timm.items()}
 TIMM_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 12, "num_classes": 5}
 
 
@@ -44,9 +45,9 @@ def synthetic(model, **more):
     return jv.Classifier(model, to_variables(model, random_state(model)), **more)
 
 
-@pytest.mark.parametrize("architecture", timm_config.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_timm_architecture_is_what_its_name_says(architecture):
-    name, options = timm_config.ARCHITECTURES[architecture]
+    name, options = ARCHITECTURES[architecture]
     model = jv.create_model(name, **options)
     is_vit = name.startswith("vit")
     with torch.device("meta"):

@@ -6,10 +6,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from safetensors.numpy import load_file
 
 import jaxvision as jv
-from jaxvision.convert import layouts
-from jaxvision.convert.checkpoints import clean_keys
+from jaxvision.convert.families import converter_of
+from jaxvision.convert.readers.checkpoints import clean_keys
 from jaxvision.convert.recognise import match, settle
-from jaxvision.convert.tables import to_state_dict, to_variables
+from jaxvision.convert.state_dicts import to_state_dict, to_variables
 from jaxvision.store.tensors import on_device, owned, write_safetensors
 from tests.convert.samples import NARROW, identical, narrow, random_state
 
@@ -61,8 +61,9 @@ def test_wrapper_segments_go_at_any_depth_but_never_merge_two_tensors():
 def test_timm_tables_run_both_ways(name):
     model = narrow(name)
     state = random_state(model)
-    layout, back = layouts.from_layout(layouts.to_timm(state, type(model)), [])
-    assert layout.owner == "timm"
+    theirs = converter_of(model).timm_state(state, model)
+    back = match(theirs, name, NARROW[name]).state
+    assert theirs.keys() != state.keys()
     assert identical(back, state)
 
 

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
-from jaxvision.convert import layouts, timm_config, transformers_config
+from jaxvision.convert.families import converter_of
+from jaxvision.convert.libraries import timm as timm_config
+from jaxvision.convert.libraries import transformers as transformers_config
 from jaxvision.store import saved_model
 from jaxvision.store.tensors import write_safetensors
 from tests.convert.samples import narrow, random_state
@@ -50,7 +52,7 @@ OURS = json.loads(
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    write_safetensors(folder / "model.safetensors", layouts.to_timm(random_state(MODEL), type(MODEL)))
+    write_safetensors(folder / "model.safetensors", converter_of(MODEL).timm_state(random_state(MODEL), MODEL))
     return folder
 
 

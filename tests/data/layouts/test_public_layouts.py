@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from scipy.io import savemat
 
-from tests.data.layout_samples import expected, images, picture, read, table, write
+from tests.data.layouts.samples import expected, images, picture, read, table, write
 
 LAYOUTS = {}
 

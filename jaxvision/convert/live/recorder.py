@@ -1,40 +1,16 @@
 """Watches one forward pass of a PyTorch module, which shows what its weights cannot."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from jaxvision.convert.converter import Call, Trace
 from jaxvision.errors import InputError
-from jaxvision.models.alexnet import AlexNet
-from jaxvision.models.lenet import LeNet
-from jaxvision.models.vgg import VGG
-from jaxvision.models.vit import ViT
 
 # Some of these equal ours on small activations, so no test on a few images could be trusted to expose them.
 FOREIGN = ("relu6", "hardtanh", "leaky_relu", "prelu", "elu", "selu", "celu", "silu", "mish", "hardswish", "sigmoid")
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    shape: tuple[int, ...]  # of the first argument
-    args: tuple[Any, ...]  # the others, with None for each tensor
-    kwargs: dict[str, Any]
-
-    def get(self, position: int, keyword: str, default: Any = None) -> Any:
-        return self.args[position - 1] if position <= len(self.args) else self.kwargs.get(keyword, default)
-
-
-@dataclass
-class Trace:
-    calls: list[Call] = field(default_factory=list)
-    used: dict[str, None] = field(default_factory=dict)  # state-dict keys, in the order of their first use
-
-    def of(self, *names: str) -> list[Call]:
-        return [call for call in self.calls if call.name in names]
 
 
 class Recorder(TorchFunctionMode):
@@ -67,41 +43,6 @@ def refuse_foreign(trace: Trace) -> None:
         found.append(f"several LayerNorm epsilons, {sorted(epsilons)}")
     if found:
         raise InputError(f"Its forward pass uses {found[0]}, which jaxvision's models do not implement.")
-
-
-def pool_positions(trace: Trace) -> dict[str, Any]:
-    """A VGG's `depths`: the convolutions between one pool and the next."""
-    steps = "".join("c" if call.name == "conv2d" else " " for call in trace.of("conv2d", "max_pool2d"))
-    return {"depths": tuple(map(len, steps.split()))} if len(steps.split()) == 5 else {}
-
-
-def observed_options(trace: Trace, family: type) -> dict[str, Any]:
-    """The options that the calls show. Verification has the last word on each."""
-    if not (convolutions := trace.of("conv2d")):
-        return {}
-    padding = convolutions[0].get(4, "padding", 0)
-    padding = (
-        2 if padding == "same" else 0 if padding == "valid" else padding if isinstance(padding, int) else padding[0]
-    )
-    if family is LeNet:
-        activation, pool = "tanh" if trace.of("tanh") else "relu", "max" if trace.of("max_pool2d") else "avg"
-        return {"activation": activation, "pool": pool, "padding": padding}
-    if family is AlexNet:
-        return {"variant": "torchvision" if padding else "paper", "lrn": bool(trace.of("local_response_norm"))}
-    if family is VGG:
-        return pool_positions(trace)
-    return _attention(trace) if family is ViT else {}
-
-
-def _attention(trace: Trace) -> dict[str, Any]:
-    options = {"eps": norms[0].get(4, "eps", 1e-5)} if (norms := trace.of("layer_norm")) else {}
-    batch = trace.of("conv2d")[0].shape[0]
-    for call in trace.calls:
-        if call.name == "multi_head_attention_forward":
-            options["num_heads"] = call.get(4, "num_heads")
-        elif call.name in ("softmax", "scaled_dot_product_attention") and len(call.shape) > 2:
-            options["num_heads"] = torch.Size(call.shape[:-2]).numel() // batch
-    return options
 
 
 def logits_of(result: Any, kind: type) -> Any:

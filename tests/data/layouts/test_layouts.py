@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.sources import open_dataset
 from jaxvision.errors import InputError
-from tests.data.layout_samples import expected, images, picture, read, table, write
+from tests.data.layouts.samples import expected, images, picture, read, table, write
 
 ROWS = [(f"{n:02}.png", ["cat", "ship"][n % 2], "test" if n >= 8 else "train") for n in range(12)]
 FLAT = images(*(path for path, _, _ in ROWS))

@@ -12,15 +12,26 @@ import flax.linen as nn
 
 from jaxvision.backend import leave_room_for_torch
 from jaxvision.classifier import Classifier
-from jaxvision.convert import timm_config, transformers_config
 from jaxvision.convert.adapt import adapt, adapt_preprocess
-from jaxvision.convert.attention import CONVENTIONS
-from jaxvision.convert.checkpoints import SUFFIXES, read_checkpoint
 from jaxvision.convert.description import Description
 from jaxvision.convert.heads import without_deep_head
-from jaxvision.convert.layouts import rename
-from jaxvision.convert.locate import Fetch, in_folder, on_hub, torchvision_weights
-from jaxvision.convert.recognise import INTERFACE, REGULARISERS, WAIVE, Weights, ask_for_name, describing, match, settle
+from jaxvision.convert.libraries import timm as timm_config
+from jaxvision.convert.libraries import transformers as transformers_config
+from jaxvision.convert.libraries.torchvision import torchvision_weights
+from jaxvision.convert.readers.checkpoints import SUFFIXES, read_checkpoint
+from jaxvision.convert.readers.hub import Fetch, in_folder, on_hub
+from jaxvision.convert.recognise import (
+    INTERFACE,
+    REGULARISERS,
+    WAIVE,
+    Weights,
+    ask_for_name,
+    conventions_in,
+    describing,
+    match,
+    settle,
+)
+from jaxvision.convert.renaming import rename
 from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, about, require_extra, some
@@ -128,7 +139,7 @@ def from_torch(
     batch as the module takes it, channels first; it sets the image size. The other arguments are those of `load`.
     """
     require_extra("torch", "torch", "Converting a live module")
-    from jaxvision.porting.live import convert_module
+    from jaxvision.convert.live.verify import convert_module
 
     leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options)
@@ -224,7 +235,7 @@ def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) ->
 
 def _from_state(state: State, description: Description, request: _Request) -> Classifier:
     if request.module is not None:
-        from jaxvision.porting.live import convert_module
+        from jaxvision.convert.live.verify import convert_module
 
         name, options = _name(request), request.options
         weights, seen = convert_module(request.module, state, name, options, None, request.drops_deep_head)
@@ -246,7 +257,7 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
         log.warning(note)
     if description.name and (name := _name(request)):
         _check_name(old, name, options)
-    changes = {key: value for key, value in options.items() if key not in CONVENTIONS}
+    changes = {key: value for key, value in options.items() if key not in conventions_in(options)}
     if description.name and len(changes) < len(options):
         raise InputError(f"Its config settles how attention works. Leave out {some(options.keys() - changes.keys())}.")
     count = changes.get("num_classes", old.num_classes)

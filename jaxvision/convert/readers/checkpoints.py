@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from jaxvision.convert.pickles import Groups, Stored, open_torch_file
+from jaxvision.convert.readers.pickles import Groups, Stored, open_torch_file
 from jaxvision.errors import InputError, some
 from jaxvision.store.tensors import State, open_safetensors, read_tensor
 

@@ -1,30 +1,14 @@
-"""What the matchers of every family share: their result, and a view of a state dict as layers."""
+"""A state dict seen as layers, for matching it to a model."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from jaxvision.convert.converter import USE_MODULE
 from jaxvision.errors import InputError, some
 from jaxvision.store.tensors import State
-
-USE_MODULE = "Pass the module that they belong to (--module file.py:Class, or from_torch), and it is worked out."
-
-
-@dataclass
-class Match:
-    """What weights show of their model, and what they cannot."""
-
-    family: type
-    state: State  # under torchvision's keys
-    revealed: dict[str, Any]  # the options that shapes settle
-    owner: str | None  # the library whose layout this is; None for a user's own names
-    hidden: tuple[str, ...] = ()  # options that a standard size or a model's name settles
-    asked: tuple[str, ...] = ()  # options that only the user can settle
-    implied: dict[str, Any] = field(default_factory=dict)  # options that the layout settles
-    notes: list[str] = field(default_factory=list)  # what the user must be told
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,3 +59,19 @@ def shape_of(state: State, key: str, ndim: int) -> tuple[int, ...]:
     if state[key].ndim != ndim or not state[key].size:
         raise InputError(f"{key} has shape {list(state[key].shape)}, but the model needs {ndim} axes there.")
     return state[key].shape
+
+
+def count_blocks(state: State, pattern: str) -> int:
+    """How many numbered blocks there are. At least one, so that a missing block is named later."""
+    return next(n for n in range(1, len(state) + 2) if pattern.format(n) not in state)
+
+
+def adopt_head(state: State, head: str, blocks: str, notes: list[str]) -> State:
+    """Fine-tuning often renames the head. If one dense layer lies outside the keys of the `blocks`, that is it."""
+    dense = [key for key in state if key.endswith("weight") and state[key].ndim == 2]
+    outside = [key.removesuffix("weight") for key in dense if not key.startswith(blocks)]
+    if len(outside) != 1 or outside[0] == head or "pre_logits" in outside[0]:
+        return state
+    notes.append(f"Took {outside[0].rstrip('.')} as the head.")
+    names = {outside[0] + leaf: head + leaf for leaf in ("weight", "bias")}
+    return {names.get(key, key): value for key, value in state.items()}

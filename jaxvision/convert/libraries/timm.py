@@ -1,0 +1,125 @@
+"""timm's `config.json`, read and written."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from jaxvision.convert import description as d
+from jaxvision.convert.families import CONVERTERS, converter_of
+from jaxvision.data.imagenet import imagenet_names
+from jaxvision.data.preprocess import UNSTATED, Preprocess
+from jaxvision.errors import InputError
+from jaxvision.models import Network, create_model
+from jaxvision.store.json_fields import field
+
+HARMLESS = ("num_classes", "in_chans", "weight_init", "fix_init", "zero_init_last")  # among its `model_args`
+
+
+def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Description:
+    architecture = field(config, "architecture", str)
+    converter = next((converter for converter in CONVERTERS.values() if architecture in converter.in_timm), None)
+    if converter is None:
+        examples = ", ".join(min(converter.in_timm) for converter in CONVERTERS.values() if converter.in_timm)
+        raise InputError(
+            f"Its architecture is timm's {architecture!r:.80}, which jaxvision does not implement. It has the plain "
+            f"members of some families, such as {examples}."
+        )
+    name, options = converter.in_timm[architecture]
+    settings = field(config, "pretrained_cfg", dict, config)
+    d.require(settings, {"label_offset": (0,)})
+    arguments = {"global_pool": config.get("global_pool") or None}
+    arguments |= {key: value for key, value in field(config, "model_args", dict, {}).items() if value is not None}
+    shape = field(settings, "input_size", list | tuple, [3, *[options.get("image_size", 224)] * 2])
+    options = options | {
+        "image_size": d.square("input_size", shape[1:]),
+        "in_channels": arguments.get("in_chans", shape[0]),
+    }
+    options |= {ours: arguments.pop(theirs) for theirs, ours in converter.timm_options.items() if theirs in arguments}
+    rates = {key: arguments.pop(key) for key in list(arguments) if re.fullmatch(r"(\w+_)?drop_\w*rate", key)}
+    for ours, theirs in converter.timm_rates.items():
+        if all(rates.get(key, 0) == rates.get(theirs[0], 0) for key in theirs):
+            options[ours] = rates.get(theirs[0], 0.0)
+            rates = {key: rate for key, rate in rates.items() if key not in theirs}
+
+    found = converter.from_timm(d.Description(name, options), arguments)
+    d.require(arguments, dict(converter.timm_fixed))
+    for key in arguments.keys() - {*converter.timm_fixed, *HARMLESS}:
+        raise d.unsupported(key, arguments[key])
+    options = {key: value for key, value in found.options.items() if key != "num_classes"}
+    if count := field(config, "num_classes", int, field(settings, "num_classes", int, None)):
+        options["num_classes"] = count
+    model = create_model(name, **options | ({"image_size": found.image_size} if found.image_size else {}))
+    return replace(
+        found,
+        options=options,
+        preprocess=read_preprocess(settings, model) if preprocess and "mean" in settings else None,
+        class_names=read_names(settings | config, count),
+        unported=", ".join(f"{key}={rate!r:.20}" for key, rate in rates.items() if rate),
+    )
+
+
+def read_preprocess(settings: dict[str, Any], model: Network) -> Preprocess:
+    """What `timm.data.create_transform` does for evaluation."""
+    d.require(settings, {"crop_mode": ("center", "squash"), "crop_border_pixels": (0,)})
+    side = math.floor(model.image_size / d.share("crop_pct", settings.get("crop_pct") or 0.875))
+    return Preprocess(
+        model.image_size,
+        d.per_channel("mean", settings.get("mean"), model.in_channels),
+        d.per_channel("std", settings.get("std"), model.in_channels),
+        resize=(side, side) if settings.get("crop_mode") == "squash" else side,
+        interpolation=field(settings, "interpolation", str, "bicubic"),
+    )
+
+
+def read_names(settings: dict[str, Any], count: int | None) -> list[str] | None:
+    if labels := settings.get("label_names") or settings.get("labels"):
+        described = field(settings, "label_descriptions", dict, {})
+        names = d.names_by_index("label_names", labels)
+        return [str(described.get(name, name)) if re.fullmatch(r"n\d{8}", name) else name for name in names]
+    return imagenet_names() if count == 1000 and "in1k" in str(settings.get("tag")) else None
+
+
+def write_config(model: Network, preprocess: Preprocess | None, class_names: Any) -> dict[str, Any]:
+    """The config from which timm builds the same function. Refuses a model that it cannot build."""
+    architecture, arguments = architecture_for(model)
+    config = {"architecture": architecture, "num_classes": model.num_classes, "model_args": arguments}
+    config |= {"label_names": list(class_names)} if class_names else {}
+    settings: dict[str, Any] = {"input_size": [model.in_channels, model.image_size, model.image_size]}
+    settings |= {"num_classes": model.num_classes, "fixed_input_size": not converter_of(model).takes_any_size(model)}
+    return config | {"pretrained_cfg": settings | (_write_preprocess(preprocess) if preprocess else {})}
+
+
+def architecture_for(model: Network) -> tuple[str, dict[str, Any]]:
+    """A name and arguments for `timm.create_model`."""
+    converter = converter_of(model)
+    architecture, arguments = converter.to_timm(model)
+    ours = {**converter.timm_options, **{key: rate for rate, keys in converter.timm_rates.items() for key in keys}}
+    values = {theirs: value for theirs, option in ours.items() if (value := getattr(model, option))}
+    return architecture, {"in_chans": model.in_channels} | arguments | values
+
+
+def _write_preprocess(preprocess: Preprocess) -> dict[str, Any]:
+    resize = preprocess.resize or (preprocess.side, preprocess.side)
+    height, width = (resize, resize) if isinstance(resize, int) else resize
+    obstacles = {
+        "adds a border": preprocess.pad,
+        "is not square": height != width,
+        f"takes every image through {preprocess.side} pixels": preprocess.side != preprocess.inner,
+        "rescales images of over 8 bits": preprocess.levels not in (None, UNSTATED["levels"]),
+        "has a background other than white": preprocess.background not in (None, UNSTATED["background"]),
+    }
+    if found := [obstacle for obstacle, present in obstacles.items() if present]:
+        raise InputError(
+            f"timm's config cannot express this model's preprocessing, which {found[0]}. Name a .safetensors file as "
+            "the destination to get the weights alone, or use --to torch."
+        )
+    size, side = preprocess.size, height
+    exact = math.floor(size / (size / side)) == side
+    return {
+        "mean": preprocess.mean,
+        "std": preprocess.std,
+        "interpolation": preprocess.interpolation,
+        "crop_mode": "center" if isinstance(resize, int) else "squash",
+        "crop_pct": size / side if exact else math.nextafter(size / side, 0),  # timm divides by it and rounds down
+    }

@@ -1,0 +1,65 @@
+"""From a state dict to Flax variables and back, by the family's table."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxvision.convert.families import converter_of
+from jaxvision.models import Network
+from jaxvision.models.stages import Variables, flax_shapes
+from jaxvision.store.tensors import State, check_shapes, owned
+
+LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+KERNEL_AXES = {2: (1, 0), 4: (2, 3, 1, 0)}  # Flax's axes, in terms of PyTorch's
+
+
+def torch_keys(model: Network) -> dict[tuple[str, ...], str]:
+    """The state-dict key of every variable, by its path: `("params", "fc1", "kernel")` to `"classifier.0.weight"`."""
+    table = converter_of(model).table(model)
+    return {
+        path: table.get("/".join(path[1:])) or table["/".join(path[1:-1])] + LEAVES[path[-1]]
+        for path in flax_shapes(model)
+    }
+
+
+def torch_shapes(model: Network) -> dict[str, tuple[int, ...]]:
+    """The shape of every tensor of the model's state dict, BatchNorm's counters aside."""
+    shapes = flax_shapes(model)
+    return {
+        key: tuple(shapes[path][axis] for axis in np.argsort(_axes(path, len(shapes[path]))))
+        for path, key in torch_keys(model).items()
+    }
+
+
+def to_variables(model: Network, state: Mapping[str, np.ndarray], copy: Callable[[Any], Any] = owned) -> dict[str, Any]:
+    """Flax variables from a state dict with torchvision's keys: copies, made by `copy`, of the same dtype.
+
+    Parameters alone, such as gradients, give `{"params": ...}` alone.
+    """
+    state = {key: value for key, value in state.items() if not key.endswith(".num_batches_tracked")}
+    keys, shapes = torch_keys(model), torch_shapes(model)
+    if not any(key in state for path, key in keys.items() if path[0] != "params"):
+        keys = {path: key for path, key in keys.items() if path[0] == "params"}
+    check_shapes(state, {key: shapes[key] for key in keys.values()})
+    return unflatten_dict(
+        {path: copy(state[key].transpose(_axes(path, state[key].ndim))) for path, key in keys.items()}
+    )
+
+
+def to_state_dict(model: Network, variables: Variables) -> State:
+    """The inverse of `to_variables`, as NumPy copies. BatchNorm's batch counters, which Flax lacks, are zero."""
+    keys, state = torch_keys(model), {}
+    leaves = flatten_dict(dict(variables))
+    wanted = {"/".join(path): shape for path, shape in flax_shapes(model).items() if path[0] in variables}
+    check_shapes({"/".join(path): leaf for path, leaf in leaves.items()}, wanted)
+    for path, leaf in leaves.items():
+        state[keys[path]] = owned(np.asarray(leaf).transpose(np.argsort(_axes(path, leaf.ndim)).tolist()))
+        if path[-1] == "var":
+            state[keys[path].replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
+    return state
+
+
+def _axes(path: tuple[str, ...], ndim: int) -> tuple[int, ...]:
+    return KERNEL_AXES[ndim] if path[-1] == "kernel" else tuple(range(ndim))
