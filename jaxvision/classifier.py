@@ -38,20 +38,32 @@ class Prediction(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """Ready to use, in evaluation mode and true float32 whatever dtype trained it.
+    """A model with its weights, ready to use: in evaluation mode and true float32, whatever dtype trained it.
 
-    >>> classifier = jv.load("timm/resnet18.a1_in1k")
-    >>> classifier.predict(["cat.jpg"])[0]["top"][0]["label"]
-    >>> logits = classifier(images)  # preprocessed floats, [batch, height, width, channels]
+    Calling it gives the logits of preprocessed images. Change a field with `dataclasses.replace`.
 
-    `model` may be any Linen module that maps images to logits. Change a field with `dataclasses.replace`.
+    Attributes:
+        model: any Linen module that maps images to logits.
+        variables: what `model.apply` takes.
+        preprocess: how an image becomes the model's input. `predict` needs it.
+        class_names: in the order of the model's outputs.
+        membership: a run's record of the images that it trained on, which `evaluate` leaves out.
+
+    Examples:
+        >>> model, images = jv.create_model("lenet5", num_classes=2), np.zeros((1, 32, 32, 1), np.float32)
+        >>> variables = jax.jit(model.init)(jax.random.key(0), images)
+        >>> classifier = jv.Classifier(model, variables, jv.Preprocess(32, (0.5,), (0.5,)), ["cat", "dog"])
+        >>> classifier(images).shape
+        (1, 2)
+        >>> sorted(guess["label"] for guess in classifier.predict(np.zeros((50, 80), np.uint8))[0]["top"])
+        ['cat', 'dog']
     """
 
     model: Any
     variables: Variables = field(repr=False)
     preprocess: Preprocess | None = None
     class_names: Sequence[str] | None = field(default=None, repr=False)
-    membership: Path | None = None  # a run's record of the images that it trained on, which evaluation leaves out
+    membership: Path | None = None
 
     def __post_init__(self) -> None:
         names, model, preprocess = self.class_names, self.model, self.preprocess

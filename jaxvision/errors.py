@@ -9,7 +9,13 @@ _MOST = 10
 
 
 class InputError(ValueError):
-    """A mistake that the user can put right. The message names the file, the cause and the remedy."""
+    """A mistake that the user can put right. The message names the file, the cause and the remedy.
+
+    Examples:
+        >>> jv.create_model("vgg_16")
+        Traceback (most recent call last):
+        jaxvision.errors.InputError: Unknown model 'vgg_16'. Did you mean 'vgg16'? ...
+    """
 
 
 def some(names: Iterable[object]) -> str:

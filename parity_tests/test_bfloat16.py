@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from jaxvision import backend
 from jaxvision.convert.state_dicts import to_variables
-from jaxvision.layers import SelfAttention, backend
+from jaxvision.layers import SelfAttention
 from jaxvision.models.stages import replace_stage
 from jaxvision.parity.compare import make_pair
 from jaxvision.parity.report import relative_error

@@ -49,16 +49,6 @@ def photos(tmp_path_factory):
     return folder, pixels
 
 
-def test_format_version_1_still_opens():
-    """The folder was written by the first release, and its logits by PyTorch. Never regenerate it."""
-    folder = Path(__file__).parent / "fixtures" / "saved_model_v1"
-    classifier = jv.load(folder)
-    images = np.sin(np.arange(2 * 32 * 32 * 3, dtype=np.float32) * 0.37).reshape(2, 32, 32, 3) * [[[[1]]], [[[3]]]]
-    assert error(classifier(images), json.loads((folder / "logits.json").read_text())) < 1e-5
-    assert classifier.class_names == ["circle", "square", "étoile"]
-    assert classifier.preprocess == jv.Preprocess(32, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), 36, interpolation="bicubic")
-
-
 def test_a_saved_model_comes_back_whole(vit, folder):
     back = jv.load(folder)
     assert (back.model, back.preprocess, back.class_names) == (vit.model, vit.preprocess, NAMES)

@@ -1,9 +1,11 @@
 """The package and the command as a whole."""
 
+import doctest
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxvision as jv
@@ -74,3 +76,14 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_bad_model_or_option_is_named(name, options, message):
     with pytest.raises(jv.InputError, match=message):
         jv.create_model(name, **options)
+
+
+@pytest.mark.parametrize("name", jv.__all__)
+def test_the_example_in_a_public_names_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {module: pytest.importorskip(module) for module in ("jax", "optax", "torch", "torch_ref")}
+    names["torch"].manual_seed(0)
+    text = getattr(jv, name).__doc__
+    test = doctest.DocTestParser().get_doctest(text, names | {"jv": jv, "np": np}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert attempted and not failed

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from torch_ref.network import Network, Stage, run, unobserved
+from torch_ref.network import Network, Presets, Stage, run, unobserved
 
 FEATURE_STAGES = {1: "conv1", 2: "pool1", 4: "conv2", 5: "pool2", 7: "conv3", 9: "conv4", 11: "conv5", 12: "pool5"}
 CLASSIFIER_STAGES = {2: "fc1", 5: "fc2", 6: "head"}
@@ -60,3 +60,9 @@ class AlexNet(Network):
         x = run(self.features, images, stage, FEATURE_STAGES)
         x = stage("flatten", self.avgpool(x).flatten(1))
         return run(self.classifier, x, stage, CLASSIFIER_STAGES)
+
+
+PRESETS: Presets = {
+    "alexnet": AlexNet,
+    "alexnet_tv": partial(AlexNet, image_size=224, channels=(64, 192, 384, 256, 256), variant="torchvision"),
+}

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from torch_ref.network import Network, Stage, unobserved
+from torch_ref.network import Network, Presets, Stage, unobserved
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -40,3 +40,8 @@ class LeNet(Network):
         x = stage("flatten", x.flatten(1))
         x = stage("fc1", self.act(self.fc1(x)))
         return stage("head", self.head(x))
+
+
+PRESETS: Presets = {
+    "lenet5": LeNet,
+}

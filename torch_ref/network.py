@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from torch import Tensor, nn
 
 Stage = Callable[[str, Tensor], Tensor]
+Presets = dict[str, Callable[..., "Network"]]
 
 
 def unobserved(name: str, x: Tensor) -> Tensor:

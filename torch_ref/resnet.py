@@ -1,11 +1,12 @@
 """ResNet (He et al., 2016), with the stride on the 3x3 convolution as in torchvision ("v1.5")."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torch_ref.network import Network, Stage, drop_path, run, unobserved
+from torch_ref.network import Network, Presets, Stage, drop_path, run, unobserved
 
 
 def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
@@ -74,3 +75,12 @@ class ResNet(Network):
             x = run(blocks, x, stage, {index: f"layer{group}_{index}" for index in range(len(blocks))})
         x = stage("avgpool", F.adaptive_avg_pool2d(x, 1).flatten(1))
         return stage("head", self.fc(x))
+
+
+PRESETS: Presets = {
+    "resnet18": partial(ResNet, depths=(2, 2, 2, 2), bottleneck=False),
+    "resnet34": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=False),
+    "resnet50": partial(ResNet, depths=(3, 4, 6, 3)),
+    "resnet101": partial(ResNet, depths=(3, 4, 23, 3)),
+    "resnet152": partial(ResNet, depths=(3, 8, 36, 3)),
+}

@@ -1,10 +1,11 @@
 """VGG (Simonyan and Zisserman, 2015), as torchvision builds it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 
-from torch_ref.network import Network, Stage, run, unobserved
+from torch_ref.network import Network, Presets, Stage, run, unobserved
 
 CLASSIFIER_STAGES = {1: "fc1", 4: "fc2", 6: "head"}
 
@@ -52,3 +53,11 @@ class VGG(Network):
         x = run(self.features, images, stage, self.feature_stages)
         x = stage("flatten", self.avgpool(x).flatten(1))
         return run(self.classifier, x, stage, CLASSIFIER_STAGES)
+
+
+DEPTHS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
+PRESETS: Presets = {
+    f"vgg{layers}{ending}": partial(VGG, depths=depths, batch_norm=bool(ending))
+    for ending in ("", "_bn")
+    for layers, depths in DEPTHS.items()
+}

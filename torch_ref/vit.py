@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torch_ref.network import Network, Stage, drop_path, unobserved
+from torch_ref.network import Network, Presets, Stage, drop_path, unobserved
 
 
 def sincos_positions(grid: int, width: int) -> Tensor:
@@ -130,3 +131,24 @@ class ViT(Network):
             x = stage(f"block{index}", block(x, mask))
         x = x[:, 0] if self.pool == "cls" else x.mean(1)
         return stage("head", self.heads(stage("norm", self.encoder.ln(x))))
+
+
+PRESETS: Presets = {
+    "vit_compact": partial(
+        ViT,
+        num_classes=10,
+        image_size=32,
+        patch_size=4,
+        width=128,
+        depth=6,
+        num_heads=4,
+        mlp_width=256,
+        pool="mean",
+        positions="sincos",
+    ),
+    "vit_ti16": partial(ViT, width=192, num_heads=3),
+    "vit_s16": partial(ViT, width=384, num_heads=6),
+    "vit_b16": ViT,
+    "vit_b32": partial(ViT, patch_size=32),
+    "vit_l16": partial(ViT, width=1024, depth=24, num_heads=16),
+}

@@ -23,7 +23,16 @@ log = logging.getLogger(__name__)
 
 
 def to_torch(classifier: Classifier) -> "torch.nn.Module":
-    """A `torch_ref` module in evaluation mode, on the CPU, with copies of the classifier's weights."""
+    """Converts a classifier to its twin in `torch_ref`, in evaluation mode and on the CPU.
+
+    Args:
+        classifier: one with a model of jaxvision's. Its weights are copied bit for bit.
+
+    Examples:
+        >>> module = torch_ref.create_model("lenet5")
+        >>> torch.equal(jv.to_torch(jv.from_torch(module)).head.weight, module.head.weight)
+        True
+    """
     require_extra("torch", "torch", "to_torch")
     import torch
 

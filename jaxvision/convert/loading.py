@@ -79,12 +79,10 @@ def load(
     module: "torch.nn.Module | None" = None,
     **options: Any,
 ) -> Classifier:
-    """A classifier from a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
-
-    >>> classifier = load("timm/resnet18.a1_in1k")
-    >>> classifier = load("last.ckpt", model="resnet18", preprocess="imagenet", class_names=["cat", "dog"])
+    """Loads a classifier from jaxvision's own files or from PyTorch's. No code in a file is ever run.
 
     Args:
+        source: a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
         model: the model's name, which says what the weights compute. A file without a config needs this or
             `module`. For weights that were saved from your own Linen module, that module.
         class_names, preprocess: these replace the source's, or supply what it lacks.
@@ -94,6 +92,12 @@ def load(
         module: the PyTorch module that a checkpoint belongs to. The result is verified against a copy of it.
         options: model options. Another `num_classes` gives a new head, another `image_size` resampled position
             embeddings, and `in_channels` of 1 or 3 an adapted first convolution.
+
+    Examples:
+        >>> torch.save(torch_ref.create_model("lenet5", num_classes=2).state_dict(), "last.pt")
+        >>> jv.load("last.pt", model="lenet5", class_names=["cat", "dog"]).save("saved")
+        >>> jv.load("saved").class_names
+        ['cat', 'dog']
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"load takes a path or a name, not a {type(source).__name__}. For a module, use from_torch.")
@@ -131,12 +135,17 @@ def from_torch(
     new_head: NewHead = False,
     **options: Any,
 ) -> Classifier:
-    """A classifier from a live module, verified against that module's own forward pass and refused if it differs.
+    """Converts a live PyTorch module, and refuses unless the result computes and trains as the module does.
 
-    >>> classifier = from_torch(torchvision.models.resnet18(), preprocess="imagenet")
+    Args:
+        module: it is left as it was found, and may return logits, log-probabilities or probabilities.
+        example: a batch as the module takes it, channels first. It sets the image size.
+        model, class_names, preprocess, new_head, options: as for `load`.
 
-    The module is left as it was found, and may return logits, log-probabilities or probabilities. `example` is a
-    batch as the module takes it, channels first; it sets the image size. The other arguments are those of `load`.
+    Examples:
+        >>> classifier = jv.from_torch(torch_ref.create_model("lenet5", activation="tanh"))
+        >>> classifier.model.activation
+        'tanh'
     """
     require_extra("torch", "torch", "Converting a live module")
     from jaxvision.convert.live.verify import convert_module

@@ -83,7 +83,7 @@ def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
     preset = _preset(found, name, options)
     settled = found.implied | found.revealed | options
     head = converter.table(found.family())["head"]
-    state, headless = found.state, head + "weight" not in found.state
+    state, headless = found.state, not found.state.keys() & {head + "weight", head + "bias"}
     if headless or "num_classes" not in options:
         settled["num_classes"] = (
             found.implied.get("num_classes", 1) if headless else shape_of(state, head + "weight", 2)[0]

@@ -20,10 +20,17 @@ UNSTATED: dict[str, Any] = {"levels": (0, 65535), "background": 255}  # what a s
 
 @dataclass(frozen=True)
 class Preprocess:
-    """On the host, Pillow resizes and centre-crops. On the device, `__call__` enlarges, pads and normalises.
+    """How an image becomes a model's input: `(resized and cropped pixels / 255 - mean) / std`.
 
+    On the host, Pillow resizes and centre-crops. On the device, calling this enlarges, pads and normalises.
     torchvision's `Resize(256), CenterCrop(224), ToTensor(), Normalize(mean, std)` is
-    `Preprocess(224, mean, std, resize=256)`. Small images travel small: `Preprocess(224, mean, std, crop=32)`.
+    `Preprocess(224, mean, std, resize=256)`. The fields are described below.
+
+    Examples:
+        >>> preprocess = jv.Preprocess(32, mean=(0.5,), std=(0.25,), crop=8)  # 8 pixels until the device
+        >>> inputs = preprocess(np.full((1, 8, 8, 1), 255, np.uint8))
+        >>> inputs.shape, float(inputs.max())
+        ((1, 32, 32, 1), 2.0)
     """
 
     size: int  # the side of what the model sees

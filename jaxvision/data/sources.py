@@ -35,7 +35,7 @@ def open_dataset(
     skip_broken: bool = False,
     **options: str | int | PathLike | None,
 ) -> Dataset:
-    """Opens labelled images. Nothing is decoded until `Split.images` asks for it.
+    """Opens labelled images as splits. Nothing is decoded until `Split.images` asks for it.
 
     Args:
         data: "digits"; a folder, a table or an archive, as in "photos" or "photos,label=breed";
@@ -51,6 +51,11 @@ def open_dataset(
         options: the same as may follow a path. `layout` is one of "folders", "table", "names" and "academic";
             `image`, `label` and `split` name a table's columns; `images` is the folder to look in; `encoding` is a
             table's; `train`, `val` and `test` say which values of the split column mean that split.
+
+    Examples:
+        >>> data = jv.open_dataset("digits")
+        >>> {name: len(split) for name, split in data.splits.items()}
+        {'train': 1295, 'val': 143, 'test': 359}
     """
     if val_fraction is not None and not 0 <= val_fraction < 1:
         raise InputError(f"The validation fraction must be at least 0 and below 1, not {val_fraction}.")

@@ -18,11 +18,19 @@ MODELS: dict[str, Network] = {name: model for family in FAMILIES.values() for na
 
 
 def create_model(name: str, /, **options: Any) -> Network:
-    """The Flax module called `name`, with `options` changed.
+    """Builds one of jaxvision's models as a Flax Linen module.
 
-    >>> model = create_model("vit_b16", num_classes=10)
-    >>> variables = model.init(key, images)  # images: float [batch, height, width, channels]
-    >>> logits = model.apply(variables, images)
+    It takes float images of shape `[batch, height, width, channels]`, where PyTorch has the channels second.
+
+    Args:
+        name: a name that `jaxvision models` lists.
+        options: changes to that model, such as `num_classes`. `fast=False` gives plain `lax` operations.
+
+    Examples:
+        >>> model, images = jv.create_model("lenet5", num_classes=3), np.zeros((2, 32, 32, 1), np.float32)
+        >>> variables = jax.jit(model.init)(jax.random.key(0), images)
+        >>> jax.jit(model.apply)(variables, images).shape
+        (2, 3)
     """
     if name not in MODELS:
         raise unknown("model", name, MODELS)

@@ -41,11 +41,9 @@ def compare(
     float64: bool = True,
     steps: int | None = None,
 ) -> Report:
-    """Runs both on `images` and compares them stage by stage: in float32, in float64 with gradients, then in training.
+    """Finds where a PyTorch module and a Flax one part: in float32, in float64 with gradients, then in training.
 
-    >>> report = jv.compare(module, model, variables, images)
-    >>> print(report)
-    >>> report.ok, report.first_mismatch
+    An error is `max|ours - reference| / max|reference|`, for each stage.
 
     Args:
         module: any `torch.nn.Module`. It is copied, and runs on the CPU with dropout off.
@@ -56,6 +54,13 @@ def compare(
         train: whether BatchNorm uses the batch's statistics. It always does in the optimiser steps.
         float64: False stops after float32, which saves time and memory but misses faults under 1e-4.
         steps: how many optimiser steps to compare. The default is 20 for a small model and 0 for a large one.
+
+    Examples:
+        >>> module, images = torch_ref.create_model("lenet5"), torch.randn(2, 1, 32, 32)
+        >>> classifier = jv.from_torch(module)
+        >>> report = jv.compare(module, classifier.model, classifier.variables, images, steps=0)
+        >>> report.ok, report.first_mismatch
+        (True, None)
     """
     if (steps or 0) < 0:
         raise InputError(f"steps must be 0 or more, not {steps}.")
@@ -148,8 +153,8 @@ def make_pair(
 
     if isinstance(model, Network):
         model = repeatable(model)
-        family = type(model) in FAMILIES and type(model).__name__
-        if mapping is None and family and type(module) is getattr(torch_ref, family):
+        is_twin = isinstance(module, torch_ref.Network) and type(module).__name__ == type(model).__name__
+        if mapping is None and is_twin and type(model) in FAMILIES:
             return Twins(module, model, variables, images)
     return Port(module, model, variables, images, mapping=mapping)
 

@@ -18,7 +18,15 @@ type Resolved = Any
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """A setting left at None comes from the recipe, or else is chosen to suit the model, the weights and the data."""
+    """The settings of a run. Each is also a flag of `jaxvision train`, and is described below.
+
+    A setting left at None comes from the recipe, or else is chosen to suit the model, the weights and the data.
+
+    Examples:
+        >>> config = jv.TrainConfig(recipe="lenet-mnist", epochs=5, augment={"rotate": 0})
+        >>> config.epochs, config.batch_size
+        (5, None)
+    """
 
     recipe: str | None = None
     """A recipe's name, or the train.json of a run to repeat."""

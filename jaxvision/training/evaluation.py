@@ -89,13 +89,20 @@ def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, 
 
 
 def evaluate(classifier: Classifier, data: Data, split: str | None = None, **settings: Any) -> Scores:
-    """Scores `split`: by default the test split, else the validation split.
+    """Scores a classifier on labelled images, whose labels are matched to its classes by name.
 
-    >>> evaluate(jv.load("runs/lenet5-digits"), "digits").accuracy
+    Args:
+        classifier: it must have its preprocessing.
+        data: anything that `open_dataset` takes or returns.
+        split: by default "test", else "val", else every image. An image that the classifier's run trained on counts
+            only in "train" and "all".
+        settings: `limit`, the most examples to score, and `skip_broken`.
 
-    Labels are matched to the classifier's classes by name. Where the data has neither split, all of it is scored. An
-    image that the classifier's run trained on counts only in the splits "train" and "all". `settings` are `limit`,
-    the most examples to score, and `skip_broken`.
+    Examples:
+        >>> classifier = jv.from_torch(torch_ref.create_model("lenet5"), preprocess=jv.Preprocess(32, (0,), (1,)))
+        >>> scores = jv.evaluate(classifier, "digits")
+        >>> scores.split, scores.examples, round(scores.loss, 1)  # untrained, so about log(10)
+        ('test', 359, 2.3)
     """
     return evaluate_split(classifier, *open_for_evaluation(classifier, data, split, **settings))
 

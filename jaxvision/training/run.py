@@ -62,16 +62,22 @@ class TrainResult:
 
 
 def train(config: TrainConfig | None = None, model: Start = None, data: Data | None = None) -> TrainResult:
-    """Trains, picks the best epoch on validation data, and scores the test split once.
-
-    >>> result = train(TrainConfig(model="lenet5", data="digits"))
-    >>> result.accuracy, result.classifier.predict("seven.png")
+    """Trains a classifier, writes its run folder, and scores the test split once.
 
     Args:
+        config: the settings. By default, LeNet-5 on the bundled digits.
         model: your own Linen module, in place of `config.model`. It maps float images to logits, and is called with
             `train=True` or `train=False` if it takes that argument. Or a `Classifier`, to start from its weights and
             preprocessing; it is left as it is.
         data: anything that `open_dataset` takes or returns, in place of `config.data`.
+
+    Returns:
+        The run's `classifier`, `accuracy`, `scores`, `history` and `folder`.
+
+    Examples:
+        >>> result = jv.train(jv.TrainConfig(model="lenet5", data="digits", epochs=5, plots=False))
+        >>> result.accuracy > 0.9, len(result.history)
+        (True, 5)
     """
     config = with_recipe(config or TrainConfig())
     if not isinstance(model, Start):

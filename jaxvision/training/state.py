@@ -13,7 +13,16 @@ from jaxvision.errors import unknown
 
 
 class TrainState(struct.PyTreeNode):
-    """A step donates its state, so only the state that it returns stays readable."""
+    """All that a training step reads and writes, as one pytree. `create` makes the first.
+
+    A step donates its state, so only the state that it returns stays readable.
+
+    Examples:
+        >>> variables = {"params": {"body": np.ones(3), "head": np.ones(2)}}
+        >>> state = jv.TrainState.create(variables, optax.sgd(0.1), jax.random.key(0), frozen=("body",))
+        >>> list(state.params), sorted(state.variables["params"])
+        (['head'], ['body', 'head'])
+    """
 
     step: Int[Array, ""]
     params: PyTree  # what the optimiser updates

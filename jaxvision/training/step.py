@@ -25,7 +25,7 @@ def make_train_step(
     loss: Loss = cross_entropy,
     transform: Transform | None = None,
 ) -> Callable[[TrainState, Batch, Labels], tuple[TrainState, Metrics]]:
-    """A jitted `step(state, images, labels) -> (state, {"loss", "accuracy"})` that donates its state.
+    """Makes the step that `train` runs, for a loop of your own.
 
     Args:
         model: a Linen module that maps images to logits. It is called with `train=True` if it takes that argument.
@@ -33,6 +33,16 @@ def make_train_step(
         loss: maps logits and labels to a scalar.
         transform: maps `(key, images, labels)` to `(images, labels)` inside the compiled step, for augmentation
             and for turning uint8 images into floats.
+
+    Returns:
+        A jitted `step(state, images, labels) -> (state, {"loss", "accuracy"})` that donates its state.
+
+    Examples:
+        >>> model, optimizer, images = jv.create_model("lenet5"), optax.sgd(0.1), np.ones((4, 32, 32, 1), np.float32)
+        >>> state = jv.TrainState.create(jax.jit(model.init)(jax.random.key(0), images), optimizer, jax.random.key(1))
+        >>> state, metrics = jv.make_train_step(model, optimizer)(state, images, np.arange(4))
+        >>> int(state.step), sorted(metrics)
+        (1, ['accuracy', 'loss'])
     """
     optimizer = optax.with_extra_args_support(optimizer)
     training = mode(model, train=True)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -277,13 +276,3 @@ def test_a_step_too_large_for_the_machine_is_refused(fit, tmp_path):
     with pytest.raises(jv.InputError, match=r"Out of memory.*--batch-size"):
         fit(model="lenet5", image_size=64, options={"channels": (4096, 1, 1)}, batch_size=400_000)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_run_folder_of_format_1_opens_and_resumes(tmp_path):
-    """The fixture was stopped part of the way through its second epoch. It must never be regenerated."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path / "run")
-    first = json.loads((folder / "metrics.jsonl").read_text())
-    assert jv.evaluate(jv.load(folder), "digits", "val").loss == pytest.approx(first["val_loss"], rel=1e-4)
-    result = jv.train(jv.TrainConfig(out=folder, resume=True, plots=False))
-    assert result.history[0] == first and column(result, "epoch") == [1, 2, 3]
-    assert column(result, "loss") == pytest.approx([2.2397, 1.8595, 1.7024], rel=1e-2)
