@@ -95,13 +95,12 @@ def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = F
         )
         return
     _write(
-        paths, state, dump_config(timm_config.write_config(model, classifier.preprocess, classifier.class_names)), None
+        paths,
+        state,
+        dump_config(timm_config.write_config(model, classifier.require_preprocess(), classifier.class_names)),
+        None,
     )
     log.info("Load it with %s", _call("timm.create_model", f"local-dir:{destination}", {"pretrained": True}))
-    if not classifier.preprocess:
-        log.warning(
-            "Its preprocessing is unknown, so the config has none. Don't rely on the default that timm fills in."
-        )
 
 
 def _our_config(classifier: Classifier) -> str:

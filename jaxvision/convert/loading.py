@@ -87,7 +87,7 @@ def load(
             `module`. For weights that were saved from your own Linen module, that module.
         class_names, preprocess: these replace the source's, or supply what it lacks.
         new_head: replace the head even if `num_classes` is unchanged, as other classes need. "if needed" replaces
-            only a head that cannot be ported, and "never" refuses a request that would give an untrained one.
+            only a head that cannot be ported, and "never" refuses any change that would need training.
         subtree: the part of a checkpoint to take, such as "state_dict".
         module: the PyTorch module that a checkpoint belongs to. The result is verified against a copy of it.
         options: model options. Another `num_classes` gives a new head, another `image_size` resampled position
@@ -281,6 +281,8 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
     weights = adapt(weights, changes, new_head)
     for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:
         if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
+            if request.new_head == "never":
+                raise InputError(f"These weights were made for {key}={was}, not {now}. Leave that option out.")
             log.warning("These weights were made for %s=%s. With %s, they compute something else.", key, was, now)
 
     preprocess, size = request.preprocess, weights.model.image_size

@@ -51,7 +51,6 @@ def each(module, kind, **settings):
 
 
 def hooked(module, hook):
-    module.layer2.register_forward_hook(lambda part, _, x: hook(part, x))
     module.layer2[0].register_forward_hook(lambda part, _, x: hook(part, x))
     return module
 
@@ -96,6 +95,14 @@ def test_what_would_train_or_resize_differently_is_refused(build, cause, waiver)
     if waiver:
         model = jv.from_torch(build(), **waiver).model
         assert all(getattr(model, name) == rate for name, rate in waiver.items())
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_check_holds_where_the_caller_records_no_gradients(context):
+    with context():
+        assert jv.from_torch(resnet()).model.num_classes == 5
+        with pytest.raises(jv.InputError, match="gradients differ"):
+            jv.from_torch(hooked(resnet(), lambda _, x: x.detach()))
 
 
 def test_a_configs_rates_are_carried_both_ways_or_refused(tmp_path):
@@ -154,6 +161,12 @@ def test_commands_do_not_answer_with_an_untrained_head(cli, tmp_path, photo):
     jv.from_torch(resnet(), preprocess=PLAIN).save(tmp_path / "saved")
     done = cli("predict", tmp_path / "saved", photo, "--num-classes", 3)
     assert (done.returncode, done.stdout) == (2, "") and "would answer at random" in done.stderr
+    jv.from_torch(timm_vit()).save(tmp_path / "vit")
+    assert "made for pool=cls, not mean" in cli("predict", tmp_path / "vit", photo, "--pool", "mean").stderr
+    jv.from_torch(hf_vit(layer_norm_eps=1e-6)).save(tmp_path / "bare")
+    assert (
+        "how their images were preprocessed" in cli("convert", tmp_path / "bare", tmp_path / "t", "--to", "timm").stderr
+    )
 
 
 def test_one_logit_gives_its_sigmoid(photo, trained):

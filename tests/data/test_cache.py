@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxvision.data import cache as store
-from jaxvision.data import pools
+from jaxvision.data import listing
 from jaxvision.data.decode import load_image, load_images
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import open_dataset
@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
 def decoded(monkeypatch):
     """The files that the data set has decoded."""
     files = []
-    monkeypatch.setattr(pools, "load_image", lambda file, how: files.append(file) or load_image(file, how))
+    monkeypatch.setattr(listing, "load_image", lambda file, how: files.append(file) or load_image(file, how))
     return files
 
 
@@ -62,12 +62,12 @@ def test_each_setting_has_its_own_pixels(pets):
 
 
 def test_an_interrupted_run_keeps_its_work(pets, decoded, monkeypatch):
-    def interrupted(self, rows, preprocess, whole=pools.Pool._decode):
+    def interrupted(self, rows, preprocess, whole=listing.Pool._decode):
         yield from whole(self, rows[:12], preprocess)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(pools.Pool, "_decode", interrupted)
+        patch.setattr(listing.Pool, "_decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
             checked(pets)
     checked(pets)

@@ -80,14 +80,14 @@ def read_names(settings: dict[str, Any], count: int | None) -> list[str] | None:
     return imagenet_names() if count == 1000 and "in1k" in str(settings.get("tag")) else None
 
 
-def write_config(model: Network, preprocess: Preprocess | None, class_names: Any) -> dict[str, Any]:
+def write_config(model: Network, preprocess: Preprocess, class_names: Any) -> dict[str, Any]:
     """The config from which timm builds the same function. Refuses a model that it cannot build."""
     architecture, arguments = architecture_for(model)
     config = {"architecture": architecture, "num_classes": model.num_classes, "model_args": arguments}
     config |= {"label_names": list(class_names)} if class_names else {}
     settings: dict[str, Any] = {"input_size": [model.in_channels, model.image_size, model.image_size]}
     settings |= {"num_classes": model.num_classes, "fixed_input_size": not converter_of(model).takes_any_size(model)}
-    return config | {"pretrained_cfg": settings | (_write_preprocess(preprocess) if preprocess else {})}
+    return config | {"pretrained_cfg": settings | _write_preprocess(preprocess)}
 
 
 def architecture_for(model: Network) -> tuple[str, dict[str, Any]]:

@@ -65,7 +65,7 @@ def training_step(module: torch.nn.Module, images: torch.Tensor, *, neutral: boo
     """Leaves `module` in evaluation mode, with the statistics that it had."""
     buffers = {key: x for key, x in module.named_buffers() if key.endswith(("running_mean", "running_var"))}
     before, chance = copy.deepcopy(buffers), _generators()
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), _KeepAll(neutral) as mode:
+    with torch.random.fork_rng([]), _KeepAll(neutral) as mode:
         images = images.clone().requires_grad_()
         module.train()
         try:
@@ -117,12 +117,11 @@ def require_same_training(theirs: Step, twin: torch.nn.Module, *, neutral: bool)
             "Its BatchNorm statistics move otherwise in training than jaxvision's, which have a momentum of 0.1 and "
             "are not frozen. Give the module's BatchNorm layers that momentum; it changes no prediction."
         )
-    with torch.inference_mode(False), torch.enable_grad():
-        output = min(as_returned(ours.output), key=lambda form: _error(form, theirs.output))
-        if not (error := _error(output, theirs.output)) <= TOLERANCE:
-            advice = "Remove what it does only in training." if neutral or not theirs.masks else WAIVE
-            raise InputError(f"In training mode its output differs from the port's by {error:.1e}. {advice}")
-        wanted, found = ours.gradient(output), theirs.gradient(theirs.output)
+    output = min(as_returned(ours.output), key=lambda form: _error(form, theirs.output))
+    if not (error := _error(output, theirs.output)) <= TOLERANCE:
+        advice = "Remove what it does only in training." if neutral or not theirs.masks else WAIVE
+        raise InputError(f"In training mode its output differs from the port's by {error:.1e}. {advice}")
+    wanted, found = ours.gradient(output), theirs.gradient(theirs.output)
     if not (found - wanted).norm() <= GRADIENT_TOLERANCE * wanted.norm():
         raise InputError(
             "Its gradients differ from the port's, as they do behind detach or no_grad. Remove that from the module, "

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 LEAST_SPREAD = 10 * TOLERANCE  # between the outputs for different images; with less, agreement would prove nothing
 
 
+@torch.inference_mode(False)  # which also records gradients, whatever the caller has switched off
 def convert_module(
     module: torch.nn.Module,
     weights: State | None,
