@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxvision.convert.exporting import to_torch as to_torch
     from jaxvision.convert.loading import from_torch as from_torch
     from jaxvision.convert.loading import load as load
+    from jaxvision.convert.loading import port as port
     from jaxvision.data.preprocess import Preprocess as Preprocess
     from jaxvision.data.sources import open_dataset as open_dataset
     from jaxvision.errors import InputError as InputError
@@ -35,6 +36,7 @@ _HOMES = {
     "load": "convert.loading",
     "make_train_step": "training.step",
     "open_dataset": "data.sources",
+    "port": "convert.loading",
     "to_torch": "convert.exporting",
     "train": "training.run",
 }

@@ -76,10 +76,11 @@ class Classifier:
         if not isinstance(model, Network):
             return
         self._check_class_count(model.num_classes)
-        if preprocess and (preprocess.size, preprocess.channels) != (model.image_size, model.in_channels):
+        if preprocess and (preprocess.size, preprocess.size, preprocess.channels) != model.input_shape:
             raise InputError(
                 f"The preprocessing gives {preprocess.size}-pixel images of {preprocess.channels} channels, but the "
-                f"model has image_size={model.image_size} and in_channels={model.in_channels}. Make them agree."
+                f"model has image_size={model.image_size} and in_channels={model.in_channels}, and takes "
+                f"{list(model.input_shape)}. Make them agree."
             )
 
     def __call__(self, images: Float[ArrayLike, "batch h w c"]) -> Float[Array, "batch classes"]:

@@ -1,8 +1,10 @@
 """Heat maps of what a model looked at: Grad-CAM for convolutional models, attention rollout for ViTs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from jaxvision.classifier import Classifier, class_logits
 from jaxvision.data.decode import Picture, load_images
 from jaxvision.errors import InputError, not_finite, unknown
 from jaxvision.models.network import Images, Network
-from jaxvision.models.stages import Variables, record_stages, replace_stage, stage_shapes
+from jaxvision.models.stages import Variables, blank_images, record_stages, replace_stage, stage_shapes
 from jaxvision.models.vit import ViT
 
 Heat = Float[Array, "batch rows columns"]  # from 0 to 1 in each image
@@ -38,7 +40,7 @@ def explain(
     if not isinstance(classifier.model, Network):
         raise InputError(f"{type(classifier.model).__name__} is not one of jaxvision's models, so it has no stages.")
     model = classifier.model.clone(dtype=None, remat=False)
-    rollout = isinstance(model, ViT)
+    rollout = isinstance(model, ViT) or (stage is None and _is_transformer(model, classifier.variables))
     if rollout and (label, stage) != (None, None):
         raise InputError("A ViT's attention rollout is the same for every class. Leave out --label and --stage.")
     names = classifier.labels(model.num_classes)
@@ -49,7 +51,7 @@ def explain(
         images = preprocess(pixels)
         logits = class_logits(record_stages(model, variables, images)["head"])
         classes = logits.argmax(-1) if chosen is None else jnp.array([chosen])
-        if isinstance(model, ViT):
+        if rollout:
             heat = attention_rollout(model, variables, images)
         else:
             heat = grad_cam(model, variables, images, classes, stage)
@@ -92,22 +94,37 @@ def cam_stage(model: Network, stage: str | None = None) -> str:
         raise InputError(f"{type(model).__name__} has no feature maps for Grad-CAM. A ViT has attention rollout.")
     if stage is not None and stage not in spatial:
         raise unknown("stage with feature maps", stage, spatial)
-    return stage or [name for name in spatial if not name.startswith("pool")][-1]
+    return stage or [name for name in spatial if "pool" not in name or name == spatial[0]][-1]
 
 
-def attention_rollout(model: ViT, variables: Variables, images: Images) -> Heat:
+def attention_rollout(model: Network, variables: Variables, images: Images) -> Heat:
     """How much of each patch reaches the pooled token (Abnar and Zuidema, 2020), whatever the class.
 
-    Each block mixes tokens by the mean of its heads' attention and, for the residual path, the identity.
+    Each block mixes tokens by the mean of its heads' attention and, for the residual path, the identity. A port is
+    taken to pool its first token if it has any besides the patches, and else all.
     """
-    _, state = model.apply(variables, images, mutable=["attention"])
-    grid = model.image_size // model.patch_size
-    pooled = jnp.arange(1 + grid**2) == 0 if model.pool == "cls" else jnp.ones(1 + grid**2)
-    flow = jnp.broadcast_to(pooled.astype(jnp.float32), (len(images), 1 + grid**2))
-    for index in reversed(range(model.depth)):
-        (weights,) = jax.tree.leaves(state["attention"][f"block{index}"])
+    blocks = _attention(model, variables, images)
+    tokens = blocks[0].shape[-1]
+    grid = model.image_size // model.patch_size if isinstance(model, ViT) else math.isqrt(tokens)
+    by_first = model.pool == "cls" if isinstance(model, ViT) else tokens > grid**2
+    pooled = jnp.arange(tokens) == 0 if by_first else jnp.ones(tokens)
+    flow = jnp.broadcast_to(pooled.astype(jnp.float32), (len(images), tokens))
+    for weights in reversed(blocks):
         flow = (flow + jnp.einsum("bq,bqk->bk", flow, weights.mean(1), precision=backend.PRECISION)) / 2
-    return _peak_at_one(flow[:, 1:].reshape(-1, grid, grid))
+    return _peak_at_one(flow[:, -(grid**2) :].reshape(-1, grid, grid))
+
+
+def _attention(model: Network, variables: Variables, images: Images) -> list[Float[Array, "batch heads q k"]]:
+    """The weights of each attention between tokens, in order."""
+    sown = model.apply(variables, images, mutable=["attention"])[1].get("attention", {})
+    found = jax.tree.leaves([sown[f"block{n}"] for n in range(model.depth)] if isinstance(model, ViT) else sown)
+    return [weights for weights in found if weights.shape[-2] == weights.shape[-1]]
+
+
+def _is_transformer(model: Network, variables: Variables) -> bool:
+    """Whether all its attention is among the same tokens, and no map follows that."""
+    shapes = {x.shape for x in jax.eval_shape(partial(_attention, model), variables, blank_images(model))}
+    return len(shapes) == 1 and shapes.pop()[0] == 1 and sum(x.ndim == 4 for x in stage_shapes(model).values()) <= 1
 
 
 def _peak_at_one(heat: Heat) -> Heat:

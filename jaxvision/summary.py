@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from flax.traverse_util import flatten_dict
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxvision.models.network import Network
@@ -47,8 +48,9 @@ def summarize(model: Network) -> Summary:
         total += _flops(equation)
         so_far |= dict.fromkeys(equation.outvars, total)
     ends = [so_far[output] for output in program.jaxpr.outvars[: len(stages)]]
+    parts, params = model.parts(variables["params"]), variables["params"] | flatten_dict(variables["params"], sep="/")
     layers = [
-        Layer(name, stage.shape[1:], _size(variables["params"].get(name)), end - start)
+        Layer(name, stage.shape[1:], _size([params[path] for path in parts.get(name, ())]), end - start)
         for (name, stage), start, end in zip(stages.items(), [0, *ends], ends, strict=False)
     ]
     input_shape = blank_images(model).shape[1:]

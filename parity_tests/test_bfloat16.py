@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from jaxvision import backend
+from jaxvision.convert.closeness import relative_error
 from jaxvision.convert.state_dicts import to_variables
 from jaxvision.layers import SelfAttention
 from jaxvision.models.stages import replace_stage
 from jaxvision.parity.compare import make_pair
-from jaxvision.parity.report import relative_error
 from jaxvision.parity.twins import arrays, random_images, random_twin, repeatable
 from jaxvision.training.losses import cross_entropy
 from parity_tests.members import NARROW

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import jaxvision as jv
+from jaxvision.convert.closeness import relative_error
 from jaxvision.models import MODELS, describe
 from jaxvision.parity.compare import make_pair
-from jaxvision.parity.report import relative_error
 from jaxvision.parity.trajectory import SGD, Optimizers, follow
 from jaxvision.parity.twins import random_images, random_twin
 from parity_tests.members import FLAGSHIPS, NARROW, VARIANTS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxvision.parity.report import relative_error
+from jaxvision.convert.closeness import relative_error
 from jaxvision.training.losses import cross_entropy
 
 

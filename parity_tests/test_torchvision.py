@@ -7,9 +7,9 @@ import torch
 import torchvision.models as tv
 
 import torch_ref
+from jaxvision.convert.closeness import relative_error
 from jaxvision.models import MODELS, create_model
 from jaxvision.parity.comparison import to_channels_first
-from jaxvision.parity.report import relative_error
 from jaxvision.parity.twins import random_images, random_twin
 
 RENAMED = {"alexnet_tv": "alexnet", "vit_b16": "vit_b_16", "vit_b32": "vit_b_32", "vit_l16": "vit_l_16"}

@@ -1,7 +1,7 @@
 """`jaxvision parity`."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +9,7 @@ import tyro
 
 from jaxvision.cli.weights import SourceFlags
 from jaxvision.errors import InputError, require_extra, unknown
+from jaxvision.files import expanded
 from jaxvision.reports.text import printable
 
 if TYPE_CHECKING:
@@ -35,8 +36,12 @@ class Flags(SourceFlags):
 def run(flags: Flags) -> int:
     require_extra("torch", "torch", "Comparing with PyTorch")
     from jaxvision.convert.exporting import to_torch
+    from jaxvision.convert.live.script import build_module
     from jaxvision.models import MODELS, create_model
     from jaxvision.parity.twins import narrow
+    from jaxvision.ported.model import Ported
+    from jaxvision.store.json_fields import read_json
+    from jaxvision.store.saved_model import CONFIG
 
     if flags.seed < 0 or (flags.steps or 0) < 0:
         raise InputError("--seed and --steps must not be negative.")
@@ -54,11 +59,15 @@ def run(flags: Flags) -> int:
         return _check(f"{target}, random weights", create_model(target, **flags.options()), flags)
     if target.isidentifier() and not Path(target).exists():
         raise unknown("model or path", target, MODELS)
-    classifier = flags.load_from(target)
-    return _check(target, classifier.model, flags, (to_torch(classifier), classifier.variables))
+    is_saved = (expanded(target) / CONFIG).is_file() and "program" in read_json(expanded(target) / CONFIG)
+    classifier = (replace(flags, module=None) if is_saved else flags).load_from(target)
+    is_own = flags.module and isinstance(classifier.model, Ported)
+    module = to_torch(classifier, build_module(flags.module, flags.module_args) if flags.module and is_own else None)
+    return _check(target, classifier.model, flags, (module, classifier.variables))
 
 
 def _check(title: str, model: "Network", flags: Flags, weights: tuple | None = None) -> int:
+    from jaxvision.models import FAMILIES
     from jaxvision.parity.compare import STEPS, compare
     from jaxvision.parity.twins import narrow, random_images, random_twin
 
@@ -69,7 +78,7 @@ def _check(title: str, model: "Network", flags: Flags, weights: tuple | None = N
 
     print(printable(title), flush=True)
     report = check(model, weights, flags.steps)
-    if report.ok and flags.float64 and flags.steps is None and report.trajectory is None:
+    if report.ok and flags.float64 and flags.steps is None and report.trajectory is None and type(model) in FAMILIES:
         stand_in = check(narrow(model), None, STEPS)
         if not stand_in.ok:
             print(report, "\nA narrow member of the family, random weights", stand_in, sep="\n")

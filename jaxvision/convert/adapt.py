@@ -11,13 +11,18 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from jaxvision.convert.families import converter_of
-from jaxvision.convert.recognise import Weights
+from jaxvision.convert.recognise import INTERFACE, Weights
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import Network, create_model, describe
-from jaxvision.models.stages import flax_shapes
+from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.models.options import checked
+from jaxvision.models.stages import flax_shapes, output_shape
+from jaxvision.ported.heads import with_new_head
+from jaxvision.ported.model import Ported
 
 log = logging.getLogger(__name__)
+_NEW_HEAD = "Made a new head for %d classes. It is untrained: fine-tune before you predict."
 
 
 def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
@@ -25,6 +30,8 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
     old = weights.model
     if weights.headless and not new_head:
         raise InputError("These weights have no head. Ask for a new one with --num-classes (in Python, num_classes=).")
+    if isinstance(old, Ported):
+        return _adapt_port(old, weights.variables, changes, new_head)
     name, options = describe(old)
     new = create_model(name, **options | changes)
     leaves = flatten_dict(weights.variables)
@@ -33,7 +40,7 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
         features = np.zeros(len(kernel), kernel.dtype)
         head = jax.jit(lambda: new.make_head().init(jax.random.key(0), features))()["params"]
         leaves |= {("params", "head", leaf): value for leaf, value in head.items()}
-        log.warning("Made a new head for %d classes. It is untrained: fine-tune before you predict.", new.num_classes)
+        log.warning(_NEW_HEAD, new.num_classes)
     if new.in_channels != old.in_channels:
         first = ("params", *next(iter(converter_of(new).table(new))).split("/"), "kernel")
         leaves[first] = _for_channels(leaves[first], new.in_channels)
@@ -49,6 +56,30 @@ def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:
             f"to {', '.join(f'{key}={getattr(new, key)}' for key in fixed)}. Leave that as it is."
         )
     return Weights(new, unflatten_dict(leaves))
+
+
+def _adapt_port(old: Ported, variables: dict[str, Any], changes: dict[str, Any], new_head: bool) -> Weights:
+    """A program is proven as it was traced, so only its head and the way that it runs can change."""
+    running = checked(Network, {key: value for key, value in changes.items() if key in RUN_OPTIONS})
+    for key, value in changes.items():
+        if key not in (*running, "num_classes") and value != getattr(old, key, None):
+            was = f"with {key}={getattr(old, key)}" if key in INTERFACE else f"without an option {key}"
+            raise InputError(
+                f"{old.title} was traced and proven {was}, and cannot take {key}={value}. Leave that out, or convert "
+                "its source again with it."
+            )
+    if not new_head:
+        return Weights(old.clone(**running), variables)
+    classes = checked(Network, {"num_classes": changes.get("num_classes", old.num_classes)})["num_classes"]
+    program, variables = with_new_head(old.program, variables, classes)
+    try:
+        fits = output_shape(new := Ported.of(program)) == (1, classes)
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise InputError(f"What follows its head needs {old.num_classes} classes. Give the module its new head first.")
+    log.warning(_NEW_HEAD, classes)
+    return Weights(new.clone(**running), variables)
 
 
 def _for_channels(kernel: Float[Array, "h w inputs outputs"], channels: int) -> Float[Array, "h w inputs2 outputs"]:

@@ -1,6 +1,6 @@
 """What a family's file in `families` says of it, and the few types that it speaks in."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -31,15 +31,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a PyTorch function."""
+    """One call of a PyTorch operator."""
 
     name: str
     shape: tuple[int, ...]  # of the first argument
-    args: tuple[Any, ...]  # the others, with None for each tensor
-    kwargs: dict[str, Any]
+    args: tuple[Any, ...]  # the others, in the order of its schema
 
-    def get(self, position: int, keyword: str, default: Any = None) -> Any:
-        return self.args[position - 1] if position <= len(self.args) else self.kwargs.get(keyword, default)
+    def get(self, position: int) -> Any:
+        return self.args[position - 1]
 
 
 @dataclass
@@ -55,10 +54,8 @@ class Trace:
     @property
     def padding(self) -> int:
         """Of the first convolution."""
-        first = self.of("conv2d")[0].get(4, "padding", 0)
-        return (
-            {"same": 2, "valid": 0}[first] if isinstance(first, str) else first if isinstance(first, int) else first[0]
-        )
+        first = self.of("conv2d")[0].get(4)
+        return {"same": 2, "valid": 0}[first] if isinstance(first, str) else first[0]
 
 
 @dataclass(frozen=True)
@@ -122,10 +119,6 @@ class Converter:
     def observe(self, trace: Trace) -> Options:
         """The options that the calls show. Verification has the last word on each."""
         return {}
-
-    def candidates(self, found: Match, stated: Options) -> Iterator[Options]:
-        """`stated`, with every value of what neither the weights nor the calls show. The likeliest comes first."""
-        yield stated
 
     def takes_any_size(self, model: Any) -> bool:
         return False

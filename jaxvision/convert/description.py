@@ -8,6 +8,10 @@ from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 
 
+class Unsupported(InputError):
+    """A config asks for what no hand-written model does. The library that it belongs to may still build it."""
+
+
 @dataclass(frozen=True)
 class Description:
     """A bare checkpoint has an empty one."""
@@ -32,7 +36,7 @@ def refuse_unknown(settings: dict[str, Any], known: str) -> None:
     """Any setting might change the function, so one that is neither read nor known to be harmless is refused."""
     for name, value in settings.items():
         if value is not None and not re.fullmatch(known, name):
-            raise InputError(
+            raise Unsupported(
                 f"Its config has {name:.80}={value!r:.80}, a setting that jaxvision does not know. If the model does "
                 "not depend on it, delete it from a copy of the config. Or pass the live module to from_torch."
             )
@@ -40,7 +44,7 @@ def refuse_unknown(settings: dict[str, Any], known: str) -> None:
 
 def unsupported(name: str, value: Any, values: Any = ()) -> InputError:
     only = ", ".join(repr(value) for value in values if value is not None)
-    return InputError(
+    return Unsupported(
         f"Its config asks for {name}={value!r:.80}, which jaxvision does not implement"
         f"{f' (only {only})' if only else ''}. Choose other weights."
     )
@@ -81,8 +85,8 @@ def names_by_index(name: str, labels: Any) -> list[str]:
 def relative(variant: str) -> InputError:
     """The error for a relative of one of our families. Its name says more than a list of keys would."""
     return InputError(
-        f"These are the weights of {variant}, which jaxvision does not implement. Use weights of a model that "
-        "`jaxvision models` lists, such as timm/resnet18.a1_in1k."
+        f"These are the weights of {variant}, which is not among jaxvision's hand-written models. Pass the module "
+        "that they belong to (--module file.py:Class, or from_torch), and it is ported."
     )
 
 

@@ -1,18 +1,23 @@
-"""Back to PyTorch: a `torch_ref` module, a state-dict file, or a folder that timm loads."""
+"""Ways out: a PyTorch module, a state-dict file, a folder that timm loads, or Flax source."""
 
 import logging
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert.families import converter_of
 from jaxvision.convert.libraries import timm as timm_config
+from jaxvision.convert.libraries.building import build
+from jaxvision.convert.printing.source import write_flax
 from jaxvision.convert.readers.checkpoints import SUFFIXES
+from jaxvision.convert.recognise import PORTED
 from jaxvision.convert.state_dicts import to_state_dict
-from jaxvision.errors import InputError, require_extra
+from jaxvision.errors import InputError, about, require_extra
 from jaxvision.files import PathLike, expanded, refuse_ending, refuse_existing
-from jaxvision.models import MODELS, describe
+from jaxvision.models import MODELS, Network, describe
+from jaxvision.ported.model import Ported
 from jaxvision.store.saved_model import CONFIG, WEIGHTS, drafts, dump_config, make_config
 from jaxvision.store.tensors import State, widened, write_safetensors
 
@@ -22,11 +27,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def to_torch(classifier: Classifier) -> "torch.nn.Module":
-    """Converts a classifier to its twin in `torch_ref`, in evaluation mode and on the CPU.
+def to_torch(classifier: Classifier, into: "torch.nn.Module | None" = None) -> "torch.nn.Module":
+    """Copies a classifier's weights and statistics, bit for bit, into a PyTorch module.
 
     Args:
-        classifier: one with a model of jaxvision's. Its weights are copied bit for bit.
+        classifier: one with a model of jaxvision's. For what `port` gave, pass `Classifier(model, variables)`.
+        into: an instance of your own class, which is changed and returned once it is shown to compute the same.
+            Without one, you get the model's twin in `torch_ref`, or the timm or transformers model that a
+            repository's port came from, in evaluation mode and on the CPU.
 
     Examples:
         >>> module = torch_ref.create_model("lenet5")
@@ -34,22 +42,29 @@ def to_torch(classifier: Classifier) -> "torch.nn.Module":
         True
     """
     require_extra("torch", "torch", "to_torch")
-    import torch
+    from jaxvision.convert.live.write_back import write_into
+    from jaxvision.convert.twins import to_twin
 
-    import torch_ref
-
-    state = to_state_dict(classifier.model, classifier.variables)
-    name, options = describe(classifier.model)
-    with torch.device("meta"):  # no random weights are made only to be replaced
-        module = torch_ref.create_model(name, **options)
-    module.load_state_dict({key: torch.from_numpy(widened(value)) for key, value in state.items()}, assign=True)
-    return module.eval()
+    model = classifier.model
+    if into is None and not isinstance(model, Ported):
+        return to_twin(model, classifier.variables)
+    if not isinstance(model, Network):
+        raise InputError(f"{type(model).__name__} is not one of jaxvision's models, so its PyTorch keys are unknown.")
+    if into is None:
+        if not model.program.origin:
+            raise InputError(
+                f"{model.title} holds no PyTorch code. Pass an instance of that class as into= or --module."
+            )
+        into = build(model.program.origin, model.num_classes)[0].eval()
+    with about(type(into).__name__):
+        write_into(classifier, into)
+    return into
 
 
 def check_destination(destination: Path, to: str, overwrite: bool) -> list[Path]:
     """The files that a conversion writes. Refuses to replace any unasked, and ever to replace a folder by a file."""
     refuse_ending(
-        destination, {"jax": "a folder", "timm": "a folder or a state dict"}.get(to, "a state dict"), SUFFIXES
+        destination, {"torch": "a state dict", "timm": "a folder or a state dict"}.get(to, "a folder"), SUFFIXES
     )
     if to == "torch" or (to == "timm" and destination.suffix in SUFFIXES):
         if destination.is_dir():
@@ -71,7 +86,12 @@ def save_torch(classifier: Classifier, file: PathLike, overwrite: bool = False) 
     """Writes a state dict with torchvision's keys, and `FILE.json` with its options, preprocessing and classes."""
     paths = check_destination(expanded(file), "torch", overwrite)
     state = to_state_dict(classifier.model, classifier.variables)
-    (name, options), config = describe(classifier.model), _our_config(classifier)
+    config = _our_config(classifier)
+    if isinstance(classifier.model, Ported):
+        _write(paths, state, config, config)
+        log.info("It loads into %s, with load_state_dict.", classifier.model.program.name)
+        return
+    name, options = describe(classifier.model)
     converter = converter_of(classifier.model)
     del classifier  # unless the caller keeps it, its weights make room for PyTorch
     _write(paths, state, config, config)
@@ -87,7 +107,8 @@ def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = F
     model, destination = classifier.model, expanded(destination)
     paths = check_destination(destination, "timm", overwrite)
     architecture, arguments = timm_config.architecture_for(model)
-    state = converter_of(model).timm_state(to_state_dict(model, classifier.variables), model)
+    state = to_state_dict(model, classifier.variables)
+    state = state if isinstance(model, Ported) else converter_of(model).timm_state(state, model)
     if paths[0] == destination:
         _write(paths, state, _our_config(classifier), None)
         log.info(
@@ -103,8 +124,23 @@ def save_timm(classifier: Classifier, destination: PathLike, overwrite: bool = F
     log.info("Load it with %s", _call("timm.create_model", f"local-dir:{destination}", {"pretrained": True}))
 
 
+def save_flax(classifier: Classifier, folder: PathLike, overwrite: bool = False) -> None:
+    """Writes a folder with `model.py` and its weights. A hand-written model is printed by way of its twin."""
+    check_destination(expanded(folder), "flax", overwrite)
+    if not isinstance(classifier.model, Ported):
+        twin = to_torch(classifier)
+        from jaxvision.convert.live.modules import convert_module
+
+        weights, _ = convert_module(twin, None, PORTED, {"image_size": classifier.model.image_size}, None)
+        classifier = replace(classifier, model=weights.model, variables=weights.variables)
+    write_flax(classifier, expanded(folder))
+
+
 def _our_config(classifier: Classifier) -> str:
-    return dump_config(make_config(classifier.model, classifier.preprocess, classifier.class_names))
+    config = make_config(classifier.model, classifier.preprocess, classifier.class_names)
+    if program := config.pop("program", None):  # a state dict lacks its constants, so it goes back through its module
+        config["module"] = program["name"]
+    return dump_config(config)
 
 
 def _write(paths: list[Path], state: State, config: str, note: str | None) -> None:

@@ -13,8 +13,10 @@ import flax.linen as nn
 from jaxvision.backend import leave_room_for_torch
 from jaxvision.classifier import Classifier
 from jaxvision.convert.adapt import adapt, adapt_preprocess
-from jaxvision.convert.description import Description
+from jaxvision.convert.converter import USE_MODULE
+from jaxvision.convert.description import Description, Unsupported
 from jaxvision.convert.heads import without_deep_head
+from jaxvision.convert.libraries import building
 from jaxvision.convert.libraries import timm as timm_config
 from jaxvision.convert.libraries import transformers as transformers_config
 from jaxvision.convert.libraries.torchvision import torchvision_weights
@@ -22,8 +24,8 @@ from jaxvision.convert.readers.checkpoints import SUFFIXES, read_checkpoint
 from jaxvision.convert.readers.hub import Fetch, in_folder, on_hub
 from jaxvision.convert.recognise import (
     INTERFACE,
+    PORTED,
     REGULARISERS,
-    WAIVE,
     Weights,
     ask_for_name,
     conventions_in,
@@ -36,8 +38,9 @@ from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, about, require_extra, some
 from jaxvision.files import PathLike, expanded
-from jaxvision.models import create_model, describe
+from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.ported.model import Ported
 from jaxvision.store import saved_model
 from jaxvision.store.json_fields import field, parse_json, read_json
 from jaxvision.store.tensors import State
@@ -84,7 +87,7 @@ def load(
     Args:
         source: a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
         model: the model's name, which says what the weights compute. A file without a config needs this or
-            `module`. For weights that were saved from your own Linen module, that module.
+            `module`. "ported" asks for a traced program even where a hand-written model fits. For weights that were saved from your own Linen module, that module.
         class_names, preprocess: these replace the source's, or supply what it lacks.
         new_head: replace the head even if `num_classes` is unchanged, as other classes need. "if needed" replaces
             only a head that cannot be ported, and "never" refuses any change that would need training.
@@ -106,9 +109,12 @@ def load(
     with about(name := os.fspath(source)):
         path = expanded(name)
         if name.startswith("torchvision:"):
-            path, description = torchvision_weights(name.removeprefix("torchvision:"))
+            path, description, build = torchvision_weights(name.removeprefix("torchvision:"))
             with about(path):
-                return _from_state(read_checkpoint(path)[0], description, request)
+                if description.name and model != PORTED:
+                    return _from_state(read_checkpoint(path)[0], description, request)
+                size = options.get("image_size") or description.preprocess.size  # type: ignore[union-attr]
+                return _finish(_ported(build(), size), replace(description, name=None), request)
         if name and path.is_dir():
             if not (path / saved_model.CONFIG).is_file():
                 files = some(sorted(file.name for file in path.iterdir() if file.suffix in SUFFIXES))
@@ -135,7 +141,9 @@ def from_torch(
     new_head: NewHead = False,
     **options: Any,
 ) -> Classifier:
-    """Converts a live PyTorch module, and refuses unless the result computes and trains as the module does.
+    """Converts any PyTorch classifier, and refuses unless the result computes and trains as the module does.
+
+    It becomes one of jaxvision's hand-written models where that is exact, and otherwise a traced program.
 
     Args:
         module: it is left as it was found, and may return logits, log-probabilities or probabilities.
@@ -148,19 +156,43 @@ def from_torch(
         'tanh'
     """
     require_extra("torch", "torch", "Converting a live module")
-    from jaxvision.convert.live.verify import convert_module
+    from jaxvision.convert.live.modules import convert_module
 
     leave_room_for_torch()
     request = _Request(model, class_names, preprocess, new_head, options)
     with about(type(module).__name__):
-        return _finish(
-            *convert_module(module, None, _name(request), options, example, request.drops_deep_head), request
-        )
+        return _finish(*convert_module(module, None, _name(request), options, example), request)
+
+
+def port(module: "torch.nn.Module", example: Any) -> tuple[nn.Module, dict[str, Any]]:
+    """Ports any PyTorch image model, such as a backbone or a U-Net, and refuses unless the result is proven equal.
+
+    Args:
+        module: it takes one batch of images, and returns tensors in any nest of tuples, lists and dicts.
+        example: a batch as the module takes it, channels first. The port takes any number of images of that size.
+
+    Returns:
+        A Linen module and its variables. It takes images with their channels last and `train=`, and every output
+        with four axes has its channels last too.
+
+    Examples:
+        >>> module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.SiLU())
+        >>> model, variables = jv.port(module, torch.randn(1, 3, 10, 12))
+        >>> model.apply(variables, np.zeros((5, 10, 12, 3), np.float32)).shape
+        (5, 8, 10, 8)
+    """
+    require_extra("torch", "torch", "Porting a module")
+    from jaxvision.convert.live.modules import port_module
+
+    leave_room_for_torch()
+    with about(type(module).__name__):
+        result = port_module(module, example)
+    return result.model, result.variables
 
 
 def changed(classifier: Classifier, *, model: str | None, new_head: NewHead, **options: Any) -> Classifier:
     """`classifier` with the changes that `load` can make."""
-    description = Description(*describe(classifier.model), classifier.preprocess, classifier.class_names)  # type: ignore[arg-type]
+    description = _described(classifier.model, classifier.preprocess, classifier.class_names)
     request = _Request(model, None, None, new_head, options)
     result = _finish(Weights(classifier.model, dict(classifier.variables)), description, request)
     return replace(result, membership=classifier.membership)
@@ -184,22 +216,49 @@ def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEI
     config = read_json(config_path)
     if "format_version" in config:
         return _from_saved(config, fetch(saved_model.WEIGHTS), request)
-    if "model_type" in config:
-        processor = None if request.preprocess else fetch("preprocessor_config.json")
-        description = transformers_config.read_config(config, read_json(processor) if processor else None)
-    elif "architecture" in config:
-        description = timm_config.read_config(config, preprocess=not request.preprocess)
-    else:
+    if not config.keys() & {"model_type", "architecture"}:
         raise InputError(
             f"Its {saved_model.CONFIG} is not jaxvision's, timm's or transformers'. Name the weights file itself."
         )
-    if description.unported and not request.options.keys() & set(REGULARISERS):
-        raise InputError(f"It trains with {description.unported}, where jaxvision's model has no such dropout. {WAIVE}")
+    is_timm = building.library_of(config) == "timm"
+    processor_path = None if request.preprocess or is_timm else fetch("preprocessor_config.json")
+    processor = read_json(processor_path) if processor_path else None
+    try:
+        if is_timm:
+            description = timm_config.read_config(config, preprocess=not request.preprocess)
+        else:
+            description = transformers_config.read_config(config, processor)
+        if description.unported and not request.options.keys() & set(REGULARISERS):
+            raise Unsupported(f"It trains with {description.unported}, which the hand-written model lacks.")
+    except Unsupported:
+        description = None
+    if description and request.model != PORTED:
+        return _from_state(rename(_read_state(fetch, names, request), description.renames), description, request)
+
+    origin, size = building.origin_of(config), request.options.get("image_size")
+    if is_timm:
+        description, size, classes = timm_config.read_surroundings(config, size, preprocess=not request.preprocess)
+    else:
+        description, size, classes = transformers_config.read_surroundings(config, processor, size)
+    building.require_library(origin)
+    module, headless = building.build(origin, classes, _read_state(fetch, names, request))
+    weights = _ported(module, size)
+    model = Ported.of(replace(weights.model.program, origin=origin))
+    return _finish(replace(weights, model=model, headless=headless), description, request)
+
+
+def _ported(module: Any, size: int) -> Weights:
+    from jaxvision.convert.live.modules import convert_module
+
+    return convert_module(module, None, PORTED, {"image_size": size}, None)[0]
+
+
+def _read_state(fetch: Fetch, names: Sequence[str], request: _Request) -> State:
     state: State = {}
     for path in _weight_files(fetch, names):
         with about(path.name):
             state |= read_checkpoint(path, request.subtree)[0]
-    return _from_state(rename(state, description.renames), description, request)
+    return state
 
 
 def _weight_files(fetch: Fetch, names: Sequence[str]) -> list[Path]:
@@ -218,8 +277,11 @@ def _weight_files(fetch: Fetch, names: Sequence[str]) -> list[Path]:
 
 
 def _ours(config: dict[str, Any]) -> Description:
-    model, preprocess, class_names = saved_model.parse_config(config)
-    name, options = describe(model) if model else (None, {})
+    return _described(*saved_model.parse_config(config))
+
+
+def _described(model: Any, preprocess: Preprocess | None, class_names: Any) -> Description:
+    name, options = describe(model) if type(model) in FAMILIES else (None, {})
     return Description(name, options, preprocess, class_names)
 
 
@@ -239,16 +301,19 @@ def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) ->
             f"These weights belong to a Linen module of its author's, {config['module']!s:.80}, whose code is not "
             "saved. Load them in Python, with jaxvision.load(folder, model=that module)."
         )
-    return _finish(Weights(model, saved_model.read_variables(path, model, preprocess)), _ours(config), request)
+    description = _described(model, preprocess, class_names)
+    return _finish(Weights(model, saved_model.read_variables(path, model, preprocess)), description, request)
 
 
 def _from_state(state: State, description: Description, request: _Request) -> Classifier:
     if request.module is not None:
-        from jaxvision.convert.live.verify import convert_module
+        from jaxvision.convert.live.modules import convert_module
 
-        name, options = _name(request), request.options
-        weights, seen = convert_module(request.module, state, name, options, None, request.drops_deep_head)
-        return _finish(weights, description if description.name else seen, request)
+        size = {"image_size": description.preprocess.size} if description.preprocess and not description.name else {}
+        weights, seen = convert_module(request.module, state, _name(request), size | request.options, None)
+        return _finish(weights, description if description.name or description.preprocess else seen, request)
+    if request.model == PORTED:
+        raise InputError(f"Weights alone cannot be traced. {USE_MODULE}")
     state, classes = without_deep_head(state, request.drops_deep_head)
     name = description.name or _name(request)
     found = match(state, name, description.options if description.name else request.options)
@@ -264,7 +329,7 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
     old, options = weights.model, request.options
     for note in weights.notes:
         log.warning(note)
-    if description.name and (name := _name(request)):
+    if (description.name or isinstance(old, Ported)) and (name := _name(request)):
         _check_name(old, name, options)
     changes = {key: value for key, value in options.items() if key not in conventions_in(options)}
     if description.name and len(changes) < len(options):
@@ -290,7 +355,8 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
         preprocess = adapt_preprocess(Preprocess.imagenet(size, size * 256 // 224), weights.model)
     elif preprocess is None and description.preprocess:
         described = old.clone(image_size=description.image_size or old.image_size)
-        Classifier(described, {}, description.preprocess)  # refuses a config that contradicts itself
+        if description.name:
+            Classifier(described, {}, description.preprocess)  # refuses a config that contradicts itself
         preprocess = adapt_preprocess(description.preprocess, weights.model)
     class_names = _names(request, None if new_head else description.class_names)
     return Classifier(weights.model, weights.variables, preprocess, class_names)
@@ -298,9 +364,11 @@ def _finish(weights: Weights, description: Description, request: _Request) -> Cl
 
 def _check_name(model: Any, name: str, options: dict[str, Any]) -> None:
     """A source that describes itself needs no name, so one that is given must agree with it."""
-    actual = describe(model)[0]
+    actual = PORTED if isinstance(model, Ported) else describe(model)[0]
     if actual != name and (
-        type(create_model(name)) is not type(model) or describe(create_model(name, **options))[0] != actual
+        PORTED in (actual, name)
+        or type(create_model(name)) is not type(model)
+        or describe(create_model(name, **options))[0] != actual
     ):
         raise InputError(f"These are the weights of {actual}, not of {name}. Leave out --model.")
 

@@ -20,10 +20,11 @@ from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.store.tensors import State, check_shapes, on_device, refuse_integers
 
 INTERFACE = ("num_classes", "in_channels", "image_size")  # free to differ between members that share a name
+PORTED = "ported"  # as a model's name, it asks for a program even where a hand-written family would do
 REGULARISERS = ("dropout", "attention_dropout", "drop_path")  # rates that change nothing in evaluation
 WAIVE = (
-    "That changes no prediction. To load it regardless, state the rates to train with: --option dropout=0, or for a "
-    "ResNet --option drop_path=0 (in Python, keyword arguments)."
+    "That changes no prediction. To take that model regardless, state the rates to train with: --option dropout=0, or "
+    "for a ResNet --option drop_path=0 (in Python, keyword arguments)."
 )
 
 
@@ -52,7 +53,7 @@ def match(state: State, name: str | None, options: dict[str, Any], trace: Trace 
     for converter, layout, renamed in _readings(state, hints.notes):
         if found := converter.match(renamed, layout, hints):
             return replace(found, notes=hints.notes)
-    raise InputError(f"These are not the weights of {any_family()}. They hold {some(state)}.")
+    raise InputError(f"These are not the weights of {any_family()}. They hold {some(state)}. {USE_MODULE}")
 
 
 def _readings(state: State, notes: list[str]) -> Iterator[tuple[Converter, Layout | None, State]]:

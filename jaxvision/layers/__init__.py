@@ -4,28 +4,58 @@ A layer computes in its input's dtype and keeps its weights in at least float32.
 dtype and back end, or is the plain `lax` operation inside a model with `fast=False`.
 """
 
-from jaxvision.layers.activation import gelu, relu
-from jaxvision.layers.attention import SelfAttention
-from jaxvision.layers.conv import Conv, ConvNorm
-from jaxvision.layers.dense import Dense
-from jaxvision.layers.dropout import drop_path, dropout
-from jaxvision.layers.norm import BatchNorm, LayerNorm, local_response_norm
+from jaxvision.layers.activation import absolute, clamp, gelu, leaky_relu, relu, softplus
+from jaxvision.layers.attention import SelfAttention, attend
+from jaxvision.layers.conv import Conv, ConvNorm, ConvTranspose, conv, conv_transpose
+from jaxvision.layers.dense import Dense, dense
+from jaxvision.layers.dropout import drop_path, dropout, noise
+from jaxvision.layers.norm import (
+    BatchNorm,
+    GroupNorm,
+    LayerNorm,
+    batch_norm,
+    group_norm,
+    layer_norm,
+    local_response_norm,
+    standardize,
+)
 from jaxvision.layers.pool import adaptive_avg_pool, avg_pool, flatten, max_pool
+from jaxvision.layers.reductions import deviation, first_max, length
+from jaxvision.layers.resample import resize
 
 __all__ = [
     "BatchNorm",
     "Conv",
     "ConvNorm",
+    "ConvTranspose",
     "Dense",
+    "GroupNorm",
     "LayerNorm",
     "SelfAttention",
+    "absolute",
     "adaptive_avg_pool",
+    "attend",
     "avg_pool",
+    "batch_norm",
+    "clamp",
+    "conv",
+    "conv_transpose",
+    "dense",
+    "deviation",
     "drop_path",
     "dropout",
+    "first_max",
     "flatten",
     "gelu",
+    "group_norm",
+    "layer_norm",
+    "leaky_relu",
+    "length",
     "local_response_norm",
     "max_pool",
+    "noise",
     "relu",
+    "resize",
+    "softplus",
+    "standardize",
 ]

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision.backend import FEW_CHANNELS, fence, wide
 from jaxvision.layers.lowerings import choose
@@ -44,3 +44,24 @@ def _gelu_backward(x: Array, g: Array) -> tuple[Array]:
 
 _lean_gelu = jax.custom_vjp(_gelu)
 _lean_gelu.defvjp(lambda x: (_gelu(x), x), _gelu_backward)
+
+
+def leaky_relu(x: Float[Array, "*shape"], slope: float | Float[Array, "..."] = 0.01) -> Float[Array, "*shape"]:
+    """`x` above 0, else `slope * x`. Unlike JAX's, its gradient at 0 is the slope."""
+    return jnp.where(x > 0, x, slope * x)
+
+
+def softplus(x: Float[Array, "*shape"], beta: float = 1, threshold: float = 20) -> Float[Array, "*shape"]:
+    """`torch.nn.Softplus`, which is the identity past the threshold."""
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+def clamp(x: Float[Array, "*shape"], low: ArrayLike | None, high: ArrayLike | None = None) -> Float[Array, "*shape"]:
+    """`torch.clamp`. A value on a bound keeps its whole gradient, of which `jnp.clip` passes half."""
+    x = x if low is None else jnp.where(x < low, low, x)
+    return x if high is None else jnp.where(x > high, high, x)
+
+
+def absolute(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`|x|`, with gradient 0 at 0."""
+    return x * jnp.sign(x)

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxvision.backend import PRECISION, fence, is_ampere_or_later, platform, wide
 from jaxvision.layers import init
@@ -16,6 +16,7 @@ from jaxvision.layers.lowerings import choose
 from jaxvision.layers.lowerings.matmul import a_b, a_bt, at_b
 
 Heads = Float[Array, "batch tokens heads size"]
+Mask = Shaped[Array, "#batch #heads q k"]  # True where a query may attend, or floats to add to the scores
 
 
 class SelfAttention(nn.Module):
@@ -35,27 +36,47 @@ class SelfAttention(nn.Module):
         width = x.shape[-1]
         qkv = Dense(3 * width, kernel_init=init.xavier, bias_init=init.zeros, name="qkv")(x)
         q, k, v = (rearrange(part, "b t (h d) -> b t h d", h=self.num_heads) for part in jnp.split(qkv, 3, -1))
-        q = q[:, :queries]
-        observed = self.is_mutable_collection("attention")
-        fused = choose(fast=True, plain=False) and mask is None and not (train and self.dropout) and not observed
-        if fused and _cudnn_takes(q, k):
-            y = _flash_attention(q, k, v)
-        elif fused and platform() == "cpu":
-            y = lean_attention(q, k, v)
-        else:
-            weights = _weights(q, k, None if mask is None else mask[..., :queries, :])
-            if not self.is_initializing():
-                self.sow("attention", "weights", weights)
-            y = jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, self.dropout, train), v, precision=PRECISION)
-        y = rearrange(y, "b t h d -> b t (h d)")
-        return Dense(width, bias_init=init.zeros, name="out")(y)
+        mask = None if mask is None else mask[..., :queries, :]
+        y = attend(q[:, :queries], k, v, mask, rate=self.dropout, train=train, observer=self)
+        return Dense(width, bias_init=init.zeros, name="out")(rearrange(y, "b t h d -> b t (h d)"))
 
 
-def _weights(q: Heads, k: Heads, mask: Bool[Array, "#batch #heads q k"] | None) -> Float[Array, "batch heads q k"]:
+def attend(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    rate: float = 0.0,
+    train: bool = False,
+    observer: nn.Module | None = None,
+) -> Heads:
+    """`torch.nn.functional.scaled_dot_product_attention`, with tokens before heads. `rate` is its dropout.
+
+    If the collection "attention" is mutable, `observer` sows the weights there.
+    """
+    q = q if scale is None else q * (scale * q.shape[-1] ** 0.5)
+    observed = observer is not None and observer.is_mutable_collection("attention")
+    fused = choose(fast=True, plain=False) and mask is None and not (train and rate) and not observed
+    if fused and _cudnn_takes(q, k, v):
+        return _flash_attention(q, k, v)
+    if fused and platform() == "cpu":
+        return lean_attention(q, k, v)
+    weights = _weights(q, k, mask)
+    if observer is not None and not observer.is_initializing():
+        observer.sow("attention", "weights", weights)
+    return jnp.einsum("bhqk,bkhd->bqhd", dropout(weights, rate, train), v, precision=PRECISION)
+
+
+def _weights(q: Heads, k: Heads, mask: Mask | None) -> Float[Array, "batch heads q k"]:
     """Written out, since `jax.nn.dot_product_attention` takes its softmax in float32 even for float64 input."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k, precision=PRECISION)
+    scores = scores.astype(wide(q.dtype))
     where = None if mask is None else jnp.broadcast_to(mask, scores.shape)
-    return jax.nn.softmax(scores.astype(wide(q.dtype)), where=where).astype(q.dtype)
+    if where is not None and where.dtype != bool:
+        scores, where = scores + where.astype(scores.dtype), None
+    return jax.nn.softmax(scores, where=where).astype(q.dtype)
 
 
 @jax.custom_vjp
@@ -108,7 +129,7 @@ def _even_flash_attention(q: Heads, k: Heads, v: Heads) -> Heads:
 _flash_attention.defvjp(partial(jax.vjp, _even_flash_attention), lambda pull_back, g: pull_back(g))
 
 
-def _cudnn_takes(q: Heads, k: Heads) -> bool:
+def _cudnn_takes(q: Heads, k: Heads, v: Heads) -> bool:
     """Flash attention needs 16 bits, a head size that suits it, and an NVIDIA card from Ampere on."""
-    size = q.shape[-1]
-    return q.dtype.itemsize == 2 and q.shape == k.shape and size % 8 == 0 and size <= 128 and is_ampere_or_later()
+    size, alike = q.shape[-1], q.shape == k.shape == v.shape
+    return q.dtype.itemsize == 2 and alike and size % 8 == 0 and size <= 128 and is_ampere_or_later()

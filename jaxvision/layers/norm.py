@@ -1,6 +1,7 @@
 """Normalisation layers. Statistics are centred and in at least float32, since raw moments cancel."""
 
 import math
+from dataclasses import KW_ONLY
 from functools import partial, reduce
 from typing import Any
 
@@ -20,17 +21,66 @@ Channels = Float[Array, " c"]
 PIXELS = (0, 1, 2)
 
 
-class LayerNorm(nn.Module):
+class _Affine(nn.Module):
+    """A norm with a scale and a bias for each channel."""
+
+    _: KW_ONLY
+    use_scale: bool = True
+    use_bias: bool = True
+
+    @nn.nowrap
+    def weights(self, x: Tokens) -> tuple[Channels | None, Channels | None]:
+        form = x.shape[-1:], wide(x.dtype)
+        scale = self.param("scale", nn.initializers.ones, *form) if self.use_scale else None
+        return scale, self.param("bias", nn.initializers.zeros, *form) if self.use_bias else None
+
+
+def _or_neutral(x: Tokens, scale: Channels | None, bias: Channels | None) -> tuple[Channels, Channels]:
+    dtype = wide(x.dtype)
+    return (
+        jnp.ones(x.shape[-1], dtype) if scale is None else scale.astype(dtype),
+        jnp.zeros(x.shape[-1], dtype) if bias is None else bias.astype(dtype),
+    )
+
+
+def standardize(x: Float[Array, "*shape"], axis: int | tuple[int, ...], eps: float) -> Float[Array, "*shape"]:
+    """To a mean of zero and a variance of one along `axis`."""
+    y = x.astype(wide(x.dtype))
+    return ((y - y.mean(axis, keepdims=True)) * lax.rsqrt(y.var(axis, keepdims=True) + eps)).astype(x.dtype)
+
+
+def group_norm(x: Tokens, scale: Channels | None, bias: Channels | None, *, groups: int, eps: float = 1e-5) -> Tokens:
+    """`torch.nn.functional.group_norm`, with the channels last."""
+    scale, bias = (jnp.broadcast_to(weights, x.shape) for weights in _or_neutral(x, scale, bias))
+    y = standardize(x.astype(scale.dtype).reshape(x.shape[0], -1, groups, x.shape[-1] // groups), (1, 3), eps)
+    return (y.reshape(x.shape) * scale + bias).astype(x.dtype)
+
+
+class GroupNorm(_Affine):
+    """`torch.nn.GroupNorm`."""
+
+    groups: int
+    eps: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Tokens) -> Tokens:
+        return group_norm(x, *self.weights(x), groups=self.groups, eps=self.eps)
+
+
+def layer_norm(x: Tokens, scale: Channels | None, bias: Channels | None, *, eps: float) -> Tokens:
+    """`torch.nn.functional.layer_norm` over the last axis."""
+    normalise = choose(_lean_layer_norm, _layer_norm) if platform() == "cpu" else _layer_norm
+    return normalise(x, *_or_neutral(x, scale, bias), eps)
+
+
+class LayerNorm(_Affine):
     """`torch.nn.LayerNorm` over the last axis."""
 
     eps: float
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:], wide(x.dtype))
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], wide(x.dtype))
-        layer_norm = choose(_lean_layer_norm, _layer_norm) if platform() == "cpu" else _layer_norm
-        return layer_norm(x, scale.astype(wide(x.dtype)), bias.astype(wide(x.dtype)), self.eps)
+        return layer_norm(x, *self.weights(x), eps=self.eps)
 
 
 def _layer_norm(x: Tokens, scale: Channels, bias: Channels, eps: float) -> Tokens:
@@ -62,28 +112,43 @@ _lean_layer_norm = jax.custom_vjp(_layer_norm, nondiff_argnums=(3,))
 _lean_layer_norm.defvjp(_layer_forward, _layer_backward)
 
 
-class BatchNorm(nn.Module):
-    """`torch.nn.BatchNorm2d`. Unlike Flax's, its running variance is the unbiased one."""
+def batch_norm(
+    x: Tokens,
+    scale: Channels | None,
+    bias: Channels | None,
+    running_mean: Channels,
+    running_var: Channels,
+    train: bool,
+    *,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Tokens, Channels, Channels]:
+    """`torch.nn.functional.batch_norm` with the channels last, and the new running statistics."""
+    maps, weights = x if x.ndim == 4 else x.reshape(x.shape[0], -1, 1, x.shape[-1]), _or_neutral(x, scale, bias)
+    if not train:
+        return _normalise(maps, running_mean, running_var, *weights, eps).reshape(x.shape), running_mean, running_var
+    count = math.prod(x.shape[:-1])
+    if count == 1:
+        raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
+    y, mean, var = choose(_fused_batch_norm, _batch_norm)(maps, *weights, eps)
+    running_mean = running_mean + momentum * (mean - running_mean)
+    return y.reshape(x.shape), running_mean, running_var + momentum * (var * count / (count - 1) - running_var)
+
+
+class BatchNorm(_Affine):
+    """`torch.nn.BatchNorm2d` and `BatchNorm1d`. Unlike Flax's, its running variance is the unbiased one."""
 
     momentum: float = 0.1  # the weight of the new value, as in PyTorch
     eps: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch h w c"], train: bool) -> Float[Array, "batch h w c"]:
-        shape, dtype = x.shape[-1:], wide(x.dtype)
-        scale = self.param("scale", nn.initializers.ones, shape, dtype)
-        bias = self.param("bias", nn.initializers.zeros, shape, dtype)
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
-        running_var = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
-        if not train or self.is_initializing():
-            return _normalise(x, running_mean.value, running_var.value, scale, bias, self.eps)
-        count = math.prod(x.shape[:-1])
-        if count == 1:
-            raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
-        batch_norm = choose(_fused_batch_norm, _batch_norm)
-        y, mean, var = batch_norm(x, scale.astype(dtype), bias.astype(dtype), self.eps)
-        running_mean.value += self.momentum * (mean - running_mean.value)
-        running_var.value += self.momentum * (var * count / (count - 1) - running_var.value)
+    def __call__(self, x: Tokens, train: bool) -> Tokens:
+        weights, train = self.weights(x), train and not self.is_initializing()
+        mean = self.variable("batch_stats", "mean", jnp.zeros, x.shape[-1:], wide(x.dtype))
+        var = self.variable("batch_stats", "var", jnp.ones, x.shape[-1:], wide(x.dtype))
+        y, *statistics = batch_norm(x, *weights, mean.value, var.value, train, momentum=self.momentum, eps=self.eps)
+        if train:
+            mean.value, var.value = statistics
         return y
 
 

@@ -7,38 +7,60 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange, repeat
-from jax import lax
 from jaxtyping import Array, Float, Int8
 
-from jaxvision.backend import FEW_CHANNELS, PRECISION, fence, is_ampere_or_later, platform
+from jaxvision.backend import FEW_CHANNELS, fence, is_ampere_or_later, platform
 from jaxvision.layers.lowerings import choose
+from jaxvision.layers.lowerings.taps import Sides, Taps, pair
 from jaxvision.layers.lowerings.windows import Windows, take
+from jaxvision.layers.resample import Maps, Weights, resample
+
+LARGEST_WINDOW = 11  # of the quick forms, which number a window's places in int8
 
 
-def max_pool(
-    x: Float[Array, "batch h w c"], size: int, *, stride: int, padding: int = 0
-) -> Float[Array, "batch h2 w2 c"]:
+def max_pool(x: Maps, size: Sides, *, stride: Sides, padding: Sides = 0, ceil: bool = False) -> Maps:
     """`torch.nn.MaxPool2d`. At a tie the gradient goes to the first maximum, row by row."""
-    if choose(fast=True, plain=False):
-        return _window_max(x, Windows.sliding(x.shape, size, stride, padding))
-    return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+    sides = list(zip(x.shape[1:3], pair(size), pair(stride), pair(padding), strict=True))
+    edges = [(side[3], max(_starts(*side, ceil)[-1] + side[1] - side[0], side[3])) for side in sides]
+    is_square = sides[0][1:] == sides[1][1:] and sides[0][1] <= LARGEST_WINDOW
+    if not (is_square and choose(fast=True, plain=False)):
+        return nn.max_pool(x, pair(size), pair(stride), edges)
+    if any(after > before for before, after in edges):
+        x = jnp.pad(x, [(0, 0), *((0, after - before) for before, after in edges), (0, 0)], constant_values=-jnp.inf)
+    return _window_max(x, Windows.sliding(x.shape, *sides[0][1:]))
 
 
-def avg_pool(x: Float[Array, "batch h w c"], size: int) -> Float[Array, "batch h2 w2 c"]:
-    """`torch.nn.AvgPool2d(size)`: windows side by side, with leftover rows and columns dropped."""
-    if choose(fast=True, plain=False):
-        return _window_mean(x, Windows.sliding(x.shape, size, size, 0))
-    return nn.avg_pool(x, (size, size), (size, size))
+def avg_pool(
+    x: Maps,
+    size: Sides,
+    *,
+    stride: Sides | None = None,
+    padding: Sides = 0,
+    ceil: bool = False,
+    count_padding: bool = True,
+) -> Maps:
+    """`torch.nn.AvgPool2d`. By default, windows lie side by side and leftover rows and columns are dropped."""
+    if isinstance(size, int) and size <= LARGEST_WINDOW and (stride or size, padding, ceil) == (size, 0, False):
+        if choose(fast=True, plain=False):
+            return _window_mean(x, Windows.sliding(x.shape, size, size, 0))
+        return nn.avg_pool(x, (size, size), (size, size))
+
+    def means(length: int, size: int, stride: int, padding: int) -> Weights:
+        starts, position = np.array(_starts(length, size, stride, padding, ceil))[:, None], np.arange(length)
+        inside = (starts <= position) & (position < starts + size)
+        return inside / (np.minimum(size, length + padding - starts) if count_padding else inside.sum(1)[:, None])
+
+    return resample(x, *map(means, x.shape[1:3], pair(size), pair(stride or size), pair(padding)))
+
+
+def _starts(length: int, size: int, stride: int, padding: int, ceil: bool) -> range:
+    """Where each window begins. With `ceil` the last may overhang, but never begins past the image."""
+    return range(-padding, min(length + padding - size + (stride if ceil else 1), length), stride)
 
 
 def _places(x: Float[Array, "batch h w c"], windows: Windows) -> list[Float[Array, "batch h2 w2 c"]]:
-    """What all windows hold at their first place, at their second, and so on."""
     x = jnp.pad(x, [(0, 0), *[(windows.padding,) * 2] * 2, (0, 0)], constant_values=-jnp.inf)
-    rows, columns = ((n - 1) * windows.step + 1 for n in windows.grid)
-    return [
-        lax.slice(x, (0, i, j, 0), (len(x), i + rows, j + columns, x.shape[-1]), (1, windows.step, windows.step, 1))
-        for i, j in np.ndindex(windows.size, windows.size)
-    ]
+    return Taps(pair(windows.size), pair(windows.step)).of(x)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -86,12 +108,9 @@ _window_max.defvjp(_max_forward, _max_backward)
 _window_mean.defvjp(lambda x, windows: (_window_mean(x, windows), None), _mean_backward)
 
 
-def adaptive_avg_pool(x: Float[Array, "batch h w c"], size: int) -> Float[Array, "batch size size c"]:
+def adaptive_avg_pool(x: Maps, size: Sides) -> Maps:
     """`torch.nn.AdaptiveAvgPool2d(size)`, whose windows are uneven, overlap, and can enlarge a map."""
-    if x.shape[1:3] == (size, size):
-        return x
-    rows, columns = (jnp.asarray(_window_means(n, size), x.dtype) for n in x.shape[1:3])
-    return jnp.einsum("bhwc,ih,jw->bijc", x, rows, columns, precision=PRECISION)
+    return x if x.shape[1:3] == pair(size) else resample(x, *map(_window_means, x.shape[1:3], pair(size)))
 
 
 def _window_means(length: int, size: int) -> Float[np.ndarray, "size length"]:

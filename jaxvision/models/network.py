@@ -74,6 +74,25 @@ class Network(nn.Module):
         """Whether the caller reads more than the output, so that no stage may be cut short."""
         return self.is_mutable_collection("intermediates") or self.is_mutable_collection("attention")
 
+    @property
+    def title(self) -> str:
+        """Its name in a message."""
+        return type(self).__name__
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.image_size, self.image_size, self.in_channels
+
+    @property
+    def fixed(self) -> tuple[str, ...]:
+        """The paths of parameters that are never trained."""
+        return ()
+
+    @nn.nowrap
+    def parts(self, params: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+        """For each stage that has weights, their paths among `params`."""
+        return {name: (name,) for name in params}
+
     @nn.nowrap
     def check_options(self) -> None:
         """Raises `InputError` for options that are each valid but do not fit together."""
@@ -81,9 +100,7 @@ class Network(nn.Module):
     @nn.nowrap
     def accept(self, images: Images, *, smallest: int = 1, exact: bool = False) -> Images:
         """Checks the images' shape, and casts them to the dtype of the computation."""
-        if not jnp.issubdtype(images.dtype, jnp.floating):
-            raise InputError(f"Images must be preprocessed floats, not {images.dtype}. Normalise them first.")
-        size = (self.image_size,) * 2
+        images, size = self.floats(images), (self.image_size,) * 2
         if images.ndim != 4 or images.shape[-1] != self.in_channels or (exact and images.shape[1:3] != size):
             raise InputError(
                 f"{type(self).__name__} takes images of shape [batch, {size[0]}, {size[1]}, {self.in_channels}], "
@@ -91,6 +108,12 @@ class Network(nn.Module):
             )
         if min(images.shape[1:3]) < smallest:
             raise InputError(f"{type(self).__name__} needs images of at least {smallest} pixels a side.")
+        return images
+
+    @nn.nowrap
+    def floats(self, images: Images) -> Images:
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise InputError(f"Images must be preprocessed floats, not {images.dtype}. Normalise them first.")
         return jnp.asarray(images, self.dtype or wide(images.dtype))
 
     @nn.nowrap

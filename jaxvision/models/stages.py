@@ -25,7 +25,7 @@ def record_stages(model: Network, variables: Variables, images: Images, **call: 
 
 def blank_images(model: Network, batch: int = 1) -> jax.ShapeDtypeStruct:
     """The shape and dtype of the model's input."""
-    return jax.ShapeDtypeStruct((batch, model.image_size, model.image_size, model.in_channels), jnp.float32)
+    return jax.ShapeDtypeStruct((batch, *model.input_shape), jnp.float32)
 
 
 def variable_shapes(model: Network) -> Variables:
@@ -38,6 +38,11 @@ def stage_shapes(model: Network) -> OrderedDict[str, jax.ShapeDtypeStruct]:
     return _shapes(model)[1]
 
 
+def output_shape(model: Network) -> tuple[int, ...] | None:
+    """Of the logits for one image, if it gives logits."""
+    return getattr(stage_shapes(model).get("head"), "shape", None)
+
+
 def _shapes(model: Network) -> tuple[Variables, OrderedDict[str, jax.ShapeDtypeStruct]]:
     """Models that differ only in how they run share one trace, which JAX keeps."""
     return _initialise.eval_shape(model.clone(fast=False, remat=False, frozen=()), blank_images(model))
@@ -46,7 +51,7 @@ def _shapes(model: Network) -> tuple[Variables, OrderedDict[str, jax.ShapeDtypeS
 @partial(jax.jit, static_argnums=0)
 def _initialise(model: Network, images: Images) -> tuple[Variables, OrderedDict[str, Array]]:
     variables = dict(model.init(jax.random.key(0), images, mutable=True))
-    return variables, variables.pop("intermediates")["stages"]
+    return variables, variables.pop("intermediates", {}).get("stages", OrderedDict())
 
 
 def replace_stage(name: str, change: Callable[[Array], Array]) -> AbstractContextManager[None]:

@@ -14,11 +14,12 @@ import torch
 from flax.traverse_util import flatten_dict
 
 from jaxvision import backend
+from jaxvision.convert.closeness import magnitude, relative_error
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
 from jaxvision.parity.comparison import Outputs, Pair, count
 from jaxvision.parity.partners import Match, match
-from jaxvision.parity.report import Bounds, magnitude, relative_error
+from jaxvision.parity.report import Bounds
 from jaxvision.parity.taps import OUTPUT, flax_mode, flax_taps, torch_taps, train_switches
 
 

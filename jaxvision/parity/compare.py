@@ -11,11 +11,14 @@ import numpy as np
 import psutil
 
 from jaxvision.backend import leave_room_for_torch
+from jaxvision.convert.closeness import magnitude, relative_error
+from jaxvision.convert.state_dicts import torch_keys
 from jaxvision.errors import InputError, require_extra
 from jaxvision.models import FAMILIES
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
-from jaxvision.parity.report import Report, Stage, magnitude, relative_error
+from jaxvision.parity.report import Report, Stage
+from jaxvision.ported.model import Ported
 
 if TYPE_CHECKING:
     from jaxvision.parity.comparison import Outputs, Pair
@@ -127,6 +130,7 @@ def make_pair(
     import torch
 
     import torch_ref
+    from jaxvision.parity.by_program import Source, without_chance
     from jaxvision.parity.by_stage import Twins
     from jaxvision.parity.by_submodule import Port
     from jaxvision.parity.twins import repeatable
@@ -151,7 +155,11 @@ def make_pair(
     if (images == images[:1]).all():  # two different inputs show that the outputs depend on them
         images = np.concatenate([images, np.random.default_rng(0).standard_normal(images[:1].shape, np.float32)])
 
-    if isinstance(model, Network):
+    if isinstance(model, Ported):
+        model = without_chance(model.clone(dtype=None, frozen=()))
+        if mapping is None and model.num_classes and set(torch_keys(model).values()) <= module.state_dict().keys():
+            return Source(module, model, variables, images)
+    elif isinstance(model, Network):
         model = repeatable(model)
         is_twin = isinstance(module, torch_ref.Network) and type(module).__name__ == type(model).__name__
         if mapping is None and is_twin and type(model) in FAMILIES:

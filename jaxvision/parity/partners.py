@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxvision.convert.closeness import relative_error
 from jaxvision.errors import unknown
-from jaxvision.parity.report import relative_error
 from jaxvision.parity.taps import OUTPUT
 
 Taps = Mapping[str, np.ndarray]

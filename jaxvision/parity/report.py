@@ -1,10 +1,6 @@
 """What a comparison found, the bounds that judge it, and its table."""
 
-import math
 from dataclasses import dataclass, field
-
-import numpy as np
-from jax.typing import ArrayLike
 
 from jaxvision.reports.table import shape_text, table
 from jaxvision.reports.text import printable
@@ -17,28 +13,6 @@ class Bounds:
     float32: float = 1e-4
     float64: float = 1e-9  # outputs, loss and gradients
     trajectory: float = 1e-7
-
-
-def relative_error(ours: ArrayLike, reference: ArrayLike, largest: float = 0.0) -> float:
-    """`max|ours - reference| / max|reference|`. Infinite if the shapes differ or a value is not finite.
-
-    A reference that is only rounding noise next to `largest`, the largest tensor of its kind, is judged against that.
-    """
-    ours, reference = np.asarray(ours), np.asarray(reference)
-    if ours.shape != reference.shape:
-        return math.inf
-    with np.errstate(invalid="ignore", over="ignore"):
-        gap, scale = magnitude(ours - reference), magnitude(reference)
-    if scale <= 1e-10 * largest:
-        scale = largest
-    if not gap:
-        return 0.0
-    return gap / scale if scale and math.isfinite(gap) else math.inf
-
-
-def magnitude(x: np.ndarray) -> float:
-    """`max|x|`, without a temporary of its size."""
-    return float(np.maximum(x.max(initial=0), -x.min(initial=0)))
 
 
 @dataclass

@@ -18,7 +18,7 @@ import torch
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
-from jaxvision.convert.live.recorder import logits_of
+from jaxvision.convert.tracing.probe import logits_of
 from jaxvision.models.stages import Variables
 
 OUTPUT = "(output)"

@@ -8,9 +8,10 @@ import numpy as np
 import optax
 import torch
 
-from jaxvision.convert.live.recorder import logits_of
+from jaxvision.convert.closeness import relative_error
+from jaxvision.convert.tracing.probe import logits_of
 from jaxvision.parity.comparison import Pair
-from jaxvision.parity.report import Trajectory, relative_error
+from jaxvision.parity.report import Trajectory
 from jaxvision.training.state import TrainState
 from jaxvision.training.step import make_train_step
 

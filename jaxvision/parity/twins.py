@@ -58,7 +58,7 @@ def random_twin(model: Network, seed: int = 0) -> tuple[torch_ref.Network, dict[
 def random_images(model: Network, batch: int = 2, seed: int = 0) -> np.ndarray:
     """Noise whose colour and contrast differ between images, so that they differ after global pooling too."""
     rng = np.random.default_rng(seed)
-    noise = rng.normal(size=(batch, model.image_size, model.image_size, model.in_channels))
+    noise = rng.normal(size=(batch, *model.input_shape))
     contrast = np.linspace(0.5, 1.5, batch)[:, None, None, None]
     return (noise * contrast + rng.normal(size=(batch, 1, 1, model.in_channels))).astype(np.float32)
 

@@ -30,8 +30,10 @@ def parse_json(text: str | bytes, name: str) -> dict[str, Any]:
 
 def require_version(document: dict[str, Any], readable: int) -> None:
     """Refuses one of our own files that another release wrote in another format."""
-    if (version := field(document, "format_version", int)) != readable:
-        raise InputError(f"It has format version {version}, and this release reads {readable}. Upgrade jaxvision.")
+    if not 1 <= (version := field(document, "format_version", int)) <= readable:
+        raise InputError(
+            f"It has format version {version}, and this release reads up to {readable}. Upgrade jaxvision."
+        )
 
 
 def field(document: dict[str, Any], name: str, kind: Any, default: Any = REQUIRED) -> Any:

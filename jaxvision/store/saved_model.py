@@ -19,6 +19,8 @@ from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.modes import mode
 from jaxvision.models.network import RUN_OPTIONS
 from jaxvision.models.stages import Variables, flax_shapes
+from jaxvision.ported.model import Ported
+from jaxvision.store import programs
 from jaxvision.store.json_fields import field, require_version
 from jaxvision.store.tensors import (
     check_shapes,
@@ -29,17 +31,18 @@ from jaxvision.store.tensors import (
     write_safetensors,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, WITH_PROGRAM = 1, 2  # only a ported model has the later one
 WEIGHTS, CONFIG, MEMBERSHIP = "model.safetensors", "config.json", "membership.npy"
 
 
 def make_config(model: nn.Module, preprocess: Preprocess | None, class_names: Sequence[str] | None) -> dict[str, Any]:
     """All but the weights. A user's own module is only named, since its code cannot be saved."""
     name, options = describe(model) if type(model) in FAMILIES else (None, {})
+    defining: dict[str, Any] = {"options": options} if name else {"module": type(model).__qualname__}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": WITH_PROGRAM if isinstance(model, Ported) else FORMAT_VERSION,
         "model": name,
-        **({"options": options} if name else {"module": type(model).__qualname__}),
+        **({"program": programs.to_json(model.program)} if isinstance(model, Ported) else defining),
         "preprocess": preprocess and preprocess.to_json(),
         "class_names": class_names and list(class_names),
     }
@@ -51,9 +54,11 @@ def dump_config(config: dict[str, Any]) -> str:
 
 def parse_config(config: dict[str, Any]) -> tuple[Any, Preprocess | None, list[str] | None]:
     """The model (None for a user's own module), the preprocessing and the class names."""
-    require_version(config, FORMAT_VERSION)
-    model = None
-    if "module" not in config:
+    require_version(config, WITH_PROGRAM)
+    model: Any = None
+    if "program" in config:
+        model = programs.from_json(field(config, "program", dict))
+    elif "module" not in config:
         options = field(config, "options", dict)
         if misplaced := [name for name in RUN_OPTIONS if name in options]:
             raise InputError(f"The config's option {misplaced[0]!r} says how to run a model. Pass it to load instead.")
@@ -97,9 +102,9 @@ def read_variables(path: Path, model: nn.Module, preprocess: Preprocess | None) 
     """The saved variables, checked against those that `model` has."""
     with about(path.name), open_safetensors(path) as file:
         tensors = {key: read_tensor(file, key) for key in file.offset_keys()}
-        if type(model) in FAMILIES:
+        if type(model) in (*FAMILIES, Ported):
             check_shapes(tensors, {"/".join(leaf): shape for leaf, shape in flax_shapes(model).items()})  # type: ignore[arg-type]
-            refuse_integers(tensors)
+            refuse_integers({key: x for key, x in tensors.items() if key.startswith(("params/", "batch_stats/"))})
         elif preprocess:
             # A user's module says nothing of its input, so only the preprocessing can.
             images = jax.ShapeDtypeStruct((1, preprocess.size, preprocess.size, preprocess.channels), jnp.float32)

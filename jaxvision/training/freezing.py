@@ -19,31 +19,36 @@ class Stages:
     """How a run treats each stage that has weights."""
 
     frozen: tuple[str, ...] = ()
-    rates: dict[str, float] | None = None  # multipliers, for those that are trained
+    rates: dict[str, float] | None = None  # multipliers, by the paths of the parameters that are trained
     cut: str | None = None  # the smallest activation that depends on every frozen stage and on no other
+    still: tuple[str, ...] = ()  # the paths of the parameters that are not trained
 
 
 def divide(model: Any, config: Resolved) -> Stages:
     """Applies `freeze`, `layer_decay` and `head_rate` to the model's stages."""
-    if (
-        config.freeze == "none"
-        and config.layer_decay == 1
-        and (config.head_rate == 1 or not isinstance(model, Network))
-    ):
-        return Stages()
     if not isinstance(model, Network):
-        raise InputError("--freeze and --layer-decay need named stages, which only jaxvision's models have.")
-    shapes, weighted = stage_shapes(model), variable_shapes(model)["params"]
+        if config.freeze != "none" or config.layer_decay != 1:
+            raise InputError("--freeze and --layer-decay need named stages, which only jaxvision's models have.")
+        return Stages()
+    if config.freeze == "none" and config.layer_decay == config.head_rate == 1 and not model.fixed:
+        return Stages()
+    shapes, parts = stage_shapes(model), model.parts(variable_shapes(model)["params"])
     names = list(shapes)
-    ends = {"none": 0, "body": len(names) - 1} | {name: index + 1 for index, name in enumerate(names[:-1])}
+    ends = {name: index + 1 for index, name in enumerate(names[:-1])} | {"none": 0, "body": len(names) - 1}
     if config.freeze not in ends:
         raise unknown("stage to freeze", config.freeze, ends)
-    frozen = tuple(name for name in names[: ends[config.freeze]] if name in weighted)
-    trained = [name for name in names[ends[config.freeze] :] if name in weighted]
-    rates = {name: config.layer_decay**depth for depth, name in enumerate(reversed(trained))}
+    frozen = tuple(name for name in names[: ends[config.freeze]] if name in parts)
+    trained = [name for name in names[ends[config.freeze] :] if name in parts]
+    rates = {path: config.layer_decay**depth for depth, name in enumerate(reversed(trained)) for path in parts[name]}
+    rates |= dict.fromkeys(parts.get("head", ()), config.head_rate)
+    if not rates.keys() - set(model.fixed):
+        raise InputError(
+            "Every parameter is frozen, by --freeze or by requires_grad=False in the module that was ported. Freeze "
+            "less, or call requires_grad_() on the module and port it again."
+        )
     between = names[names.index(frozen[-1]) : names.index(trained[0])] if frozen else []
     cut = min(reversed(between), key=lambda name: shapes[name].size, default=None)
-    return Stages(frozen, rates | {"head": config.head_rate}, cut)
+    return Stages(frozen, rates, cut, (*model.fixed, *(path for name in frozen for path in parts[name])))
 
 
 def up_to(stage: str, forward: Callable[[Variables, Array], Array]) -> Callable[[Variables, Array], Array]:

@@ -1,5 +1,6 @@
 """Optimisers as optax chains that follow `torch.optim` step for step."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,13 +14,16 @@ from jaxvision.backend import fence
 from jaxvision.training import schedules
 from jaxvision.training.config import Resolved
 
+_TOKENS = re.compile(r"cls|positions|\w*(_tokens?|pos_embed(ding)?|position_embeddings|bias_table|layer_scale)")
+
 
 def make_optimizer(
     config: Resolved, steps: int, epoch_steps: int, *, stage_rates: Mapping[str, float] | None = None
 ) -> optax.GradientTransformation:
     """The optimiser that `config` describes, for a run of `steps` batches, `epoch_steps` an epoch.
 
-    `stage_rates` multiplies the rate of top-level parameters. The rate lives in the state: see `rate_of`.
+    `stage_rates` multiplies the rate of parameters, by their paths or top-level names.
+    The rate lives in the state: see `rate_of`.
     """
     rate, momentum = _schedules(config, steps // config.accumulate, epoch_steps / config.accumulate)
 
@@ -84,8 +88,11 @@ def _scale_by_part(stage_rates: Mapping[str, float], vector_rate: float, rate: A
     """PyTorch's parameter groups: a multiplier for each stage, and another for all but kernels and the head."""
 
     def factor(path: tuple[Any, ...], step: Array, kernel: bool) -> Array:
-        stage = path[0].key
-        return jnp.asarray(stage_rates.get(stage, 1) * (1 if kernel or stage == "head" else vector_rate), step.dtype)
+        stage, whole = path[0].key, "/".join(str(part.key) for part in path)
+        return jnp.asarray(
+            stage_rates.get(whole, stage_rates.get(stage, 1)) * (1 if kernel or stage == "head" else vector_rate),
+            step.dtype,
+        )
 
     def scale(tree: PyTree, _: PyTree) -> PyTree:
         # As constants they would make each tensor's update a kernel of its own, which doubles the time to compile.
@@ -98,7 +105,7 @@ def _scale_by_part(stage_rates: Mapping[str, float], vector_rate: float, rate: A
 
 def decay_mask(params: PyTree) -> PyTree:
     """True for kernels. Biases, norms' scales, the class token and positions keep their size."""
-    return jax.tree.map_with_path(lambda path, p: p.ndim > 1 and path[-1].key not in ("cls", "positions"), params)
+    return jax.tree.map_with_path(lambda path, p: p.ndim > 1 and not _TOKENS.fullmatch(path[-1].key), params)
 
 
 def _hidden_kernels(params: PyTree) -> PyTree:

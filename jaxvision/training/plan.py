@@ -22,6 +22,7 @@ from jaxvision.errors import InputError, about
 from jaxvision.files import expanded
 from jaxvision.models import FAMILIES, create_model, describe
 from jaxvision.models.stages import Variables
+from jaxvision.ported.model import Ported
 from jaxvision.store.journal import Journal
 from jaxvision.store.json_fields import field
 from jaxvision.store.saved_model import MEMBERSHIP, make_config, parse_config
@@ -128,8 +129,12 @@ def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Pl
         colour = {"in_channels": 3} if name == "lenet5" and not images.grey else {}
         model = create_model(name, **colour | options | model_options(config, classes))
         config = replace(config, model=name, options={**options, **config.options})
+    elif isinstance(module, Ported):
+        raise InputError("A ported model starts from its source's weights. Pass the whole Classifier as model=.")
     else:
         model = module
+    if isinstance(model, Ported):
+        model.require_trainable()
     known = pretrained.preprocess if pretrained else None
     size = getattr(model, "image_size", None) or config.image_size or (known.size if known else min(images.side, 224))
     channels = getattr(model, "in_channels", None) or (known.channels if known else 1 if images.grey else 3)
@@ -151,7 +156,7 @@ def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Pl
 
 def _is_in_timm(model: Any) -> bool:
     """Such a model must see an image as timm would show it, which resizes in one step."""
-    return type(model) in CONVERTERS and bool(CONVERTERS[type(model)].in_timm)
+    return isinstance(model, Ported) or (type(model) in CONVERTERS and bool(CONVERTERS[type(model)].in_timm))
 
 
 def _check_early(config: TrainConfig, start: Start) -> None:
@@ -175,7 +180,7 @@ def saved_plan(path: Path, record: dict[str, Any], config: TrainConfig, start: S
     changed = [name for name in DEFINING if getattr(merged, name) != getattr(saved, name)]
     changes = [f"{flag(name)} was {getattr(saved, name)}" for name in changed if name not in ("data", "remat")]
     if module is not None and model is not None and type(module) is not type(model):
-        changes.append(f"the model was {describe(model)[0]}")
+        changes.append(f"the model was {describe(model)[0] if type(model) in FAMILIES else 'a port'}")
     if changes:
         raise InputError(
             f"{path.parent} was started with other settings: {'; '.join(changes)}. "

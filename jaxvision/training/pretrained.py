@@ -15,6 +15,7 @@ from jaxvision.data.dataset import Dataset
 from jaxvision.errors import InputError
 from jaxvision.models import FAMILIES, describe
 from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.ported.model import Ported
 from jaxvision.training.config import TrainConfig
 
 Start = nn.Module | Classifier | None  # what `train` takes as `model`
@@ -33,7 +34,7 @@ def load_weights(config: TrainConfig, data: Dataset, start: Start) -> Classifier
         start = replace(start, variables=jax.tree.map(jnp.array, start.variables))
     elif not config.weights:
         return None
-    if module is not None and type(module) not in FAMILIES:
+    if module is not None and type(module) not in (*FAMILIES, Ported):
         return start if isinstance(start, Classifier) else load(str(config.weights), model=module)
 
     options = model_options(config, len(data.class_names))
@@ -41,7 +42,7 @@ def load_weights(config: TrainConfig, data: Dataset, start: Start) -> Classifier
         fetch = partial(changed, start, model=config.model, **options)
     else:
         options |= {"module": build_module(config.module, config.module_args)} if config.module else {}
-        name = describe(module)[0] if module else config.model
+        name = describe(module)[0] if type(module) in FAMILIES else config.model
         fetch = partial(load, str(config.weights), model=name, subtree=config.subtree, **options)
     loaded = fetch(new_head="if needed")
     if loaded.class_names is not None and tuple(loaded.class_names) != data.class_names:

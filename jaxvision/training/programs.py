@@ -81,7 +81,7 @@ def first_state(plan: Plan, variables: Variables | None, seed: Array) -> TrainSt
                 f"{type(model).__name__} gives an output of shape {list(shape)} for one image, "
                 f"but {plan.data.name} has {classes} classes. It must return logits, [batch, {classes}]."
             )
-    return TrainState.create(variables, plan.optimizer, jax.random.PRNGKey(seed), frozen=plan.stages.frozen)
+    return TrainState.create(variables, plan.optimizer, jax.random.PRNGKey(seed), frozen=plan.stages.still)
 
 
 def state_shapes(plan: Plan) -> TrainState:

@@ -1,12 +1,14 @@
 """Everything that a training step reads and writes, as one pytree."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxvision.errors import unknown
@@ -40,17 +42,22 @@ class TrainState(struct.PyTreeNode):
         *,
         frozen: tuple[str, ...] = (),
     ) -> Self:
-        """Copies `variables` and `key`, so that yours survive donation. `frozen` names top-level parameters."""
-        for name in set(frozen) - set(variables["params"]):
+        """Copies `variables` and `key`, so that yours survive donation. `frozen` names parameters or groups of
+        them, as in "layer1" or "layer1/0/conv1/kernel".
+        """
+        groups = {path: set(accumulate(path, "{}/{}".format)) for path in flatten_dict(dict(variables["params"]))}
+        for name in set(frozen).difference(*groups.values()):
             raise unknown("frozen parameter", name, variables["params"])
 
         def build(variables: Mapping[str, Any], key: PRNGKeyArray) -> Any:
             variables, key = jax.tree.map(jnp.copy, (variables, key))
-            params = {name: value for name, value in variables["params"].items() if name not in frozen}
+            leaves = flatten_dict(dict(variables["params"]))
+            still = {path: leaves.pop(path) for path in groups if not groups[path].isdisjoint(frozen)}
+            params = unflatten_dict(leaves)
             return cls(
                 step=jnp.zeros((), jnp.int32),
                 params=params,
-                frozen={name: variables["params"][name] for name in frozen},
+                frozen=unflatten_dict(still),
                 collections={name: value for name, value in variables.items() if name != "params"},
                 opt_state=optimizer.init(params),
                 key=key,
@@ -62,7 +69,7 @@ class TrainState(struct.PyTreeNode):
     @property
     def variables(self) -> dict[str, Any]:
         """What `model.apply` takes."""
-        return {"params": {**self.frozen, **self.params}, **self.collections}
+        return {"params": unflatten_dict(flatten_dict(self.frozen) | flatten_dict(self.params)), **self.collections}
 
     @property
     def size(self) -> int:

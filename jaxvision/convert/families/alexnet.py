@@ -33,7 +33,7 @@ class AlexNetConverter(Converter):
         return [*stated, 227, 224] if unpadded and len(kernels) > 1 else []
 
     def observe(self, trace: Trace) -> Options:
-        return {"variant": "torchvision" if trace.padding else "paper", "lrn": bool(trace.of("local_response_norm"))}
+        return {"variant": "torchvision" if trace.padding else "paper", "lrn": bool(trace.of("avg_pool3d"))}
 
     def takes_any_size(self, model: AlexNet) -> bool:
         return model.variant == "torchvision"

@@ -3,9 +3,8 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any, ClassVar
 
 import jax
@@ -46,8 +45,6 @@ TIMM_NAMES = (
     "deit_base_patch16_224 deit_base_patch16_384"
 )
 MEAN_POOL = {"global_pool": "avg", "pool_include_prefix": True}  # the mean of all tokens, and then `fc_norm`
-SEARCHED: dict[str, Any] = {"pool": ("cls", "mean"), "attention_scaling": attention.SCALINGS}
-SEARCHED |= {"qkv_packing": attention.PACKINGS, "qkv_order": attention.ORDERS}
 
 
 def _timm_model(architecture: str) -> tuple[str, dict[str, Any]]:
@@ -214,18 +211,13 @@ class ViTConverter(Converter):
         return [kernels[0][-1] * math.isqrt(n) for n in rows if n and math.isqrt(n) ** 2 == n]
 
     def observe(self, trace: Trace) -> Options:
-        options = {"eps": norms[0].get(4, "eps", 1e-5)} if (norms := trace.of("layer_norm")) else {}
-        for call in trace.calls:
-            if call.name == "multi_head_attention_forward":
-                options["num_heads"] = call.get(4, "num_heads")
-            elif call.name in ("softmax", "scaled_dot_product_attention") and len(call.shape) > 2:
-                options["num_heads"] = math.prod(call.shape[:-2]) // trace.of("conv2d")[0].shape[0]
+        options: Options = {"pool": "mean" if trace.of("mean") else "cls"}
+        options |= {"attention_scaling": "standard", "qkv_packing": "stacked"}
+        for call in trace.of("layer_norm")[:1]:
+            options["eps"] = call.get(4)
+        for call in trace.of("softmax", "scaled_dot_product_attention")[:1]:
+            options["num_heads"] = math.prod(call.shape[:-2]) // trace.of("conv2d")[0].shape[0]
         return options
-
-    def candidates(self, found: Match, stated: Options) -> Iterator[Options]:
-        open_ = [key for key in SEARCHED if key not in stated and (key == "pool" or key in found.asked)]
-        choices = [sorted(SEARCHED[key], key=lambda value: value != found.implied.get(key)) for key in open_]
-        return (stated | dict(zip(open_, values, strict=True)) for values in product(*choices))
 
     def from_timm(self, found: d.Description, arguments: Options) -> d.Description:
         options, side, stated = dict(found.options), found.options["image_size"], arguments.pop("img_size", None)

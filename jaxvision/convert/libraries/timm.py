@@ -11,6 +11,7 @@ from jaxvision.data.imagenet import imagenet_names
 from jaxvision.data.preprocess import UNSTATED, Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import Network, create_model
+from jaxvision.ported.model import Ported
 from jaxvision.store.json_fields import field
 
 HARMLESS = ("num_classes", "in_chans", "weight_init", "fix_init", "zero_init_last")  # among its `model_args`
@@ -20,11 +21,7 @@ def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Descrip
     architecture = field(config, "architecture", str)
     converter = next((converter for converter in CONVERTERS.values() if architecture in converter.in_timm), None)
     if converter is None:
-        examples = ", ".join(min(converter.in_timm) for converter in CONVERTERS.values() if converter.in_timm)
-        raise InputError(
-            f"Its architecture is timm's {architecture!r:.80}, which jaxvision does not implement. It has the plain "
-            f"members of some families, such as {examples}."
-        )
+        raise d.unsupported("architecture", architecture)
     name, options = converter.in_timm[architecture]
     settings = field(config, "pretrained_cfg", dict, config)
     d.require(settings, {"label_offset": (0,)})
@@ -53,20 +50,31 @@ def read_config(config: dict[str, Any], *, preprocess: bool = True) -> d.Descrip
     return replace(
         found,
         options=options,
-        preprocess=read_preprocess(settings, model) if preprocess and "mean" in settings else None,
+        preprocess=read_preprocess(settings, *model.input_shape[1:]) if preprocess and "mean" in settings else None,
         class_names=read_names(settings | config, count),
         unported=", ".join(f"{key}={rate!r:.20}" for key, rate in rates.items() if rate),
     )
 
 
-def read_preprocess(settings: dict[str, Any], model: Network) -> Preprocess:
+def read_surroundings(config: dict[str, Any], size: int | None, *, preprocess: bool) -> tuple[d.Description, int, int]:
+    """For a model that timm builds: its preprocessing and class names, its image size and its count of classes."""
+    settings = field(config, "pretrained_cfg", dict, config)
+    d.require(settings, {"label_offset": (0,)})
+    channels, *sides = field(settings, "input_size", list, [3, 224, 224])
+    size = size or d.square("input_size", sides)
+    count = field(config, "num_classes", int, field(settings, "num_classes", int, 1000))
+    found = read_preprocess(settings, size, channels) if preprocess and "mean" in settings else None
+    return d.Description(preprocess=found, class_names=read_names(settings | config, count)), size, count
+
+
+def read_preprocess(settings: dict[str, Any], size: int, channels: int) -> Preprocess:
     """What `timm.data.create_transform` does for evaluation."""
     d.require(settings, {"crop_mode": ("center", "squash"), "crop_border_pixels": (0,)})
-    side = math.floor(model.image_size / d.share("crop_pct", settings.get("crop_pct") or 0.875))
+    side = math.floor(size / d.share("crop_pct", settings.get("crop_pct") or 0.875))
     return Preprocess(
-        model.image_size,
-        d.per_channel("mean", settings.get("mean"), model.in_channels),
-        d.per_channel("std", settings.get("std"), model.in_channels),
+        size,
+        d.per_channel("mean", settings.get("mean"), channels),
+        d.per_channel("std", settings.get("std"), channels),
         resize=(side, side) if settings.get("crop_mode") == "squash" else side,
         interpolation=field(settings, "interpolation", str, "bicubic"),
     )
@@ -86,12 +94,20 @@ def write_config(model: Network, preprocess: Preprocess, class_names: Any) -> di
     config = {"architecture": architecture, "num_classes": model.num_classes, "model_args": arguments}
     config |= {"label_names": list(class_names)} if class_names else {}
     settings: dict[str, Any] = {"input_size": [model.in_channels, model.image_size, model.image_size]}
-    settings |= {"num_classes": model.num_classes, "fixed_input_size": not converter_of(model).takes_any_size(model)}
+    if isinstance(model, Ported):
+        is_fixed = bool((model.program.origin or {}).get("fixed_input_size"))
+    else:
+        is_fixed = not converter_of(model).takes_any_size(model)
+    settings |= {"num_classes": model.num_classes, "fixed_input_size": is_fixed}
     return config | {"pretrained_cfg": settings | _write_preprocess(preprocess)}
 
 
 def architecture_for(model: Network) -> tuple[str, dict[str, Any]]:
     """A name and arguments for `timm.create_model`."""
+    if isinstance(model, Ported):
+        if "architecture" not in (origin := model.program.origin or {}):
+            raise InputError("This port did not come from a timm repository, so timm cannot build it. Use --to torch.")
+        return origin["architecture"], origin["model_args"]
     converter = converter_of(model)
     architecture, arguments = converter.to_timm(model)
     ours = {**converter.timm_options, **{key: rate for rate, keys in converter.timm_rates.items() for key in keys}}

@@ -10,10 +10,16 @@ from jaxvision.errors import InputError
 from jaxvision.models import create_model
 
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+_CROPPED = {"default_to_square": False, "do_center_crop": True, "crop_size": 224}
+_CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": {"size": 224, "resample": 2},
     "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 224 / 256},
+    "Siglip": {"size": 224, "resample": 3},
+    "Beit": {"size": 224, "resample": 3},
+    **dict.fromkeys(("MobileNetV1", "MobileNetV2"), _CROPPED | {"size": 256, "resample": 2}),
+    **dict.fromkeys(("Bit", "CLIP"), _CROPPED | _CLIP | {"size": 224, "resample": 3}),
 }
 # Settings that are read below, then those that only describe the model, or that concern its outputs' form or text.
 KNOWN = (
@@ -28,6 +34,7 @@ KNOWN_TO_PROCESSORS = (
     "(image_processor|feature_extractor)_type|do_(resize|center_crop|rescale|normalize|pad)|size|resample|crop_size"
     "|crop_pct|rescale_factor|image_(mean|std)|default_to_square"
     "|_.*|processor_class|do_convert_rgb|(input_)?data_format|device|return_tensors|disable_grouping"
+    "|(do_)?reduce_labels"
 )
 
 
@@ -46,6 +53,18 @@ def read_config(config: dict[str, Any], processor: dict[str, Any] | None) -> d.D
     preprocess = None if processor is None else _preprocess(processor, converter.transformers_processor, channels)
     options = ({"image_size": preprocess.size} if preprocess else {}) | options
     return replace(found, options=options, preprocess=preprocess, class_names=read_names(config.get("id2label")))
+
+
+def read_surroundings(
+    config: dict[str, Any], processor: dict[str, Any] | None, size: int | None
+) -> tuple[d.Description, int, int]:
+    """For a model that transformers builds: its preprocessing and class names, its image size and its classes' count."""
+    vision = field(config, "vision_config", dict, config)
+    found = None if processor is None else _preprocess(processor, "ViT", field(vision, "num_channels", int, 3))
+    labels = field(config, "id2label", dict, {})
+    size = size or (found.size if found else d.square("image_size", vision.get("image_size", 224)))
+    count = len(labels) or field(config, "num_labels", int, 2)
+    return d.Description(preprocess=found, class_names=read_names(labels)), size, count
 
 
 def read_names(labels: Any) -> list[str] | None:

@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxvision.classifier import Classifier
-from jaxvision.convert.exporting import to_torch
 from jaxvision.convert.families import converter_of
-from jaxvision.convert.live.recorder import as_returned, output_of
 from jaxvision.convert.recognise import REGULARISERS, WAIVE, Weights
+from jaxvision.convert.tracing.probe import as_returned, output_of
+from jaxvision.convert.tracing.verify import TOLERANCE
+from jaxvision.convert.twins import to_twin
 from jaxvision.errors import InputError, some
 
-TOLERANCE = 1e-4  # max|ours - theirs| / max|theirs|
 # Of the whole gradient's length. Rounding flips a few ReLUs, while a path that is cut off changes far more.
 GRADIENT_TOLERANCE = 1e-2
 
@@ -98,8 +97,8 @@ def observed_rates(step: Step, family: type) -> dict[str, float]:
     return found
 
 
-def twin_of(weights: Weights) -> torch.nn.Module:
-    twin = to_torch(Classifier(weights.model, weights.variables)).float()
+def twin_of(weights: Weights, dtype: torch.dtype) -> torch.nn.Module:
+    twin = to_twin(weights.model, weights.variables).to(dtype)
     if weights.headless:
         twin.set_submodule(converter_of(weights.model).table(weights.model)["head"].rstrip("."), torch.nn.Identity())
     return twin
@@ -139,6 +138,7 @@ def require_same_sizes(module: torch.nn.Module, twin: torch.nn.Module, model: An
     side = max(model.image_size, 64)
     for size in (side - 1, side - 1), (side + 31, side + 31), (63, 123):
         images = torch.randn(1, model.in_channels, *size, generator=torch.Generator().manual_seed(0))
+        images = images.to(next(twin.parameters()).dtype)
         with torch.no_grad():
             try:
                 theirs = output_of(module, images)

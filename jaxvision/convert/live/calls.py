@@ -1,0 +1,45 @@
+"""What a captured forward pass shows of a hand-written family's options."""
+
+from collections.abc import Mapping
+
+import torch
+from torch.fx.node import map_arg
+
+from jaxvision.convert.converter import Call, Trace
+from jaxvision.convert.tracing.capture import Capture
+from jaxvision.convert.tracing.translate import by_schema, name_of
+from jaxvision.errors import InputError
+
+# Any other operator may equal ours on small activations, as ReLU6 does, so no test on a few images could be trusted.
+_OURS = (
+    "conv2d linear batch_norm layer_norm relu gelu tanh max_pool2d avg_pool2d avg_pool3d adaptive_avg_pool2d dropout "
+    "scaled_dot_product_attention softmax log_softmax matmul bmm baddbmm einsum add mul div pow mean sum pad cat "
+    "view reshape flatten unflatten squeeze unsqueeze permute transpose mT t expand repeat contiguous clone alias to "
+    "select slice split split_with_sizes chunk unbind lift_fresh_copy detach _assert_tensor_metadata"
+)
+
+
+def calls_of(capture: Capture, tensors: Mapping[str, torch.Tensor]) -> Trace:
+    """`tensors` is the module's state dict."""
+    keys, trace = {id(tensor): key for key, tensor in tensors.items()}, Trace()
+    for node in capture.graph.nodes:
+        if node.op != "call_function" or str(node.target).endswith("getitem>"):
+            continue
+        read = (capture.inputs[x.name][1] for x in node.all_input_nodes if x.name in capture.inputs)
+        trace.used |= {keys[id(tensor)]: None for tensor in read if id(tensor) in keys}
+        given = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+        first, *rest = by_schema(node.target, *given) if hasattr(node.target, "_schema") else [None]
+        trace.calls.append(Call(name_of(node) or str(node.target), tuple(getattr(first, "shape", ())), tuple(rest)))
+    return trace
+
+
+def refuse_foreign(trace: Trace) -> None:
+    """Refuses by name what no hand-written model does."""
+    found = [call.name for call in trace.calls if call.name not in _OURS.split()]
+    found = [] if found == ["sigmoid"] and trace.of("sigmoid")[0].shape[1:] in ((), (1,)) else found
+    found += ["the tanh form of GELU" for call in trace.of("gelu") if call.get(1) != "none"]
+    found += [f"BatchNorm with eps={call.get(7)}" for call in trace.of("batch_norm") if call.get(7) != 1e-5]
+    if len(epsilons := {call.get(4) for call in trace.of("layer_norm")}) > 1:
+        found.append(f"several LayerNorm epsilons, {sorted(epsilons)}")
+    if found:
+        raise InputError(f"Its forward pass uses {found[0]}, which that model does not.")

@@ -1,0 +1,1 @@
+"""Prints a program as Flax source: calls become units, units become lines, and like units share a class."""

@@ -1,0 +1,107 @@
+"""From the steps of both modes to one program: merged, tidied, and divided into stages."""
+
+from collections import Counter
+from dataclasses import replace
+from difflib import SequenceMatcher
+from itertools import groupby
+from typing import Any
+
+from jaxvision.ported.heads import find_heads
+from jaxvision.ported.program import TRAIN, Program, Ref, Step, Var, renumbered
+
+_IDLE = ("dropout", "drop_path")  # in evaluation
+
+
+def merged(training: list[Step], evaluation: list[Step]) -> list[Step]:
+    """Steps that the modes share appear once. Where they read different values, a step chooses by the mode.
+
+    Any alignment gives a right program, since a step that only one mode needs is never read in the other.
+    """
+    steps: list[Step] = []
+    numbers: tuple[dict[int, int], dict[int, int]] = {}, {}
+
+    def either(first: Any, second: Any, step: Step) -> Any:
+        plain = first
+        while isinstance(plain, Ref) and plain != second and steps[plain.step].word in _IDLE:
+            plain = steps[plain.step].args[0]
+        if plain == second or not isinstance(first, Ref):
+            return first
+        steps.append(Step("either", (TRAIN, first, second), scope=step.scope))
+        return Ref(len(steps) - 1)
+
+    matcher = SequenceMatcher(None, *(list(map(_outline, mode)) for mode in (training, evaluation)), autojunk=False)
+    for tag, *bounds in matcher.get_opcodes():
+        spans = range(*bounds[:2]), range(*bounds[2:])
+        if tag == "equal":
+            for i, j in zip(*spans, strict=True):
+                step, others = renumbered(training[i], numbers[0]), renumbered(evaluation[j], numbers[1]).operands(Ref)
+                step = step.mapped(lambda x, s=step, o=others: either(x, next(o), s) if isinstance(x, Ref) else x)  # type: ignore[misc]
+                numbers[0][i] = numbers[1][j] = len(steps)
+                steps.append(step)
+            continue
+        for mode, span, known in zip((training, evaluation), spans, numbers, strict=True):
+            for number in span:
+                steps.append(renumbered(mode[number], known))
+                known[number] = len(steps) - 1
+    return steps
+
+
+def _outline(step: Step) -> str:
+    """What two steps must share to become one. Whether they train is up to the mode."""
+    options = {name: value for name, value in step.options.items() if name not in ("train", "rate")}
+    blank = replace(step, options=options, target="", scope=tuple(call.path for call in step.scope))  # type: ignore[arg-type]
+    return repr(blank.mapped(lambda leaf: Ref if isinstance(leaf, Ref) else leaf))
+
+
+def tidied(steps: list[Step]) -> list[Step]:
+    """Without the steps that the output does not need."""
+    needed = {0, len(steps) - 1}
+    for number in range(len(steps) - 1, 0, -1):
+        if number in needed:
+            needed |= {ref.step for ref in steps[number].operands(Ref)}
+    numbers = {old: new for new, old in enumerate(sorted(needed))}
+    return [renumbered(steps[old], numbers) for old in numbers]
+
+
+def finished(program: Program) -> Program:
+    """Ends with the output's own step, and knows its heads and stages."""
+    *steps, output = program.steps
+    if output.args[0] != Ref(len(steps) - 1) or len(steps) == 1:
+        steps.append(Step("index", output.args))
+    program = replace(program, steps=tuple(steps))
+    program = replace(program, heads=find_heads(program) if program.classes else ())
+    return replace(program, stages=_stages(program))
+
+
+def _stages(program: Program, depth: int = 1) -> dict[str, int]:
+    """The children of the source, each ending where a single activation carries all that is known of the images."""
+    steps, varying = program.steps, program.varying
+    last_use = {ref.step: n for n, step in enumerate(steps) for ref in step.operands(Ref) if ref.step in varying}
+    cuts, reach = set(), 0
+    for number in range(len(steps) - 1):
+        if number in varying and reach <= number and steps[number].has_rows:
+            cuts.add(number)
+        reach = max(reach, last_use.get(number, 0))
+    end = program.heads[0] if program.heads else len(steps)
+    stages: dict[str, int] = {}
+    seen: Counter[str] = Counter(head=1)
+
+    def child(number: int) -> str:
+        scope = steps[number].scope[:depth]
+        return scope[-1].path if scope else ""
+
+    for path, run in groupby(range(1, end), child):
+        if path and (ends := cuts.intersection(run)):
+            seen[name := path.partition("@")[0]] += 1
+            stages["pre_head" if name == "head" else name if seen[name] == 1 else f"{name}_{seen[name]}"] = max(ends)
+    weighted = [n for n in range(end) if any(var.path.startswith("params/") for var in steps[n].operands(Var))]
+    if (
+        program.heads and weighted and weighted[-1] > max(stages.values(), default=0)
+    ):  # or `--freeze body` would miss it
+        before = max((cut for cut in cuts if weighted[-1] <= cut < end), default=0)
+        stages |= {"pre_logits" if "pre_head" in stages else "pre_head": before} if before else {}
+    # A single child that holds the whole body, down to its pooling, would leave nothing to freeze or to explain.
+    (only, *others) = {child(n) for n in weighted} or {""}
+    pools = any(steps[n].word in ("mean", "index") and child(n) == only for n in range(max(weighted, default=0), end))
+    is_wrapper = program.classes and only and not others and pools and len(steps[weighted[-1]].scope) > depth
+    return _stages(program, depth + 1) if is_wrapper else stages

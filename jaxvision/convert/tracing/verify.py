@@ -1,0 +1,155 @@
+"""Holds a program against the module that it was traced from, on numbers that the trace never saw."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax.traverse_util import flatten_dict, unflatten_dict
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jaxvision import backend
+from jaxvision.convert.closeness import magnitude, relative_error
+from jaxvision.convert.tracing.capture import flattened
+from jaxvision.convert.tracing.probe import Probe
+from jaxvision.convert.tracing.tensors import Tensors
+from jaxvision.convert.tracing.widening import Widened
+from jaxvision.errors import InputError
+from jaxvision.ported.draws import DRAWS, fixed_draws
+from jaxvision.ported.model import Ported
+from jaxvision.store.tensors import is_float, on_device
+
+TOLERANCE = 1e-4  # in float32
+TOLERANCE_64 = 1e-6  # some of PyTorch's float64 kernels hold float32 constants
+LEAST_SPREAD = 10  # times the tolerance, between the outputs for different images; with less, agreement proves nothing
+ENDINGS = {"": lambda x: x, "softmax": jax.nn.softmax, "log_softmax": jax.nn.log_softmax, "sigmoid": jax.nn.sigmoid}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One comparison."""
+
+    error: float
+    spread: float  # between the outputs for different images, relative to their size
+    worst: str = "its output"
+
+
+def variables_of(tensors: Tensors, place: Callable[[np.ndarray], Any] = on_device) -> dict[str, Any]:
+    return unflatten_dict({path: place(array) for path, array in tensors.arrays().items()}, sep="/")
+
+
+def randomise(tensors: Tensors, gain: float) -> None:
+    """Weights under which every layer matters, which an all-zero head or a tiny layer scale would prevent."""
+    generator = torch.Generator().manual_seed(0)
+    for path, tensor in tensors.sources.items():
+        leaf, data = path.rpartition("/")[2], tensor.data
+        if not path.startswith(("params/", "batch_stats/")):
+            continue
+        if leaf in ("scale", "var"):
+            data.uniform_(0.5, 1, generator=generator)
+        elif leaf == "kernel":
+            bound = gain * (3 / data[0].numel()) ** 0.5
+            data.uniform_(-bound, bound, generator=generator)
+        elif leaf in ("bias", "mean") or data.abs().max() < 0.01:
+            data.uniform_(-0.1, 0.1, generator=generator)
+        else:  # it may be an exponent or a temperature, so it keeps its sign and size
+            data.mul_(torch.empty_like(data).uniform_(0.8, 1.2, generator=generator))
+
+
+def reference(probe: Probe, images: torch.Tensor) -> list[np.ndarray]:
+    """The module's outputs in evaluation mode, channels last."""
+    with torch.no_grad(), torch.random.fork_rng([]):
+        return [_last(x).numpy() for x in flattened(probe(images))[0]]
+
+
+def spread_of(outputs: list[np.ndarray]) -> float:
+    if not all(np.isfinite(x).all() for x in outputs):
+        return math.nan
+    return max(magnitude(np.ptp(x, axis=0)) / (magnitude(x) or 1) for x in outputs if x.ndim and is_float(x))
+
+
+def predictor(model: Ported, ending: str) -> Callable[[Any, torch.Tensor, list[np.ndarray]], Finding]:
+    """Compares in evaluation mode and float32, on the path that users run. It compiles once."""
+    forward = backend.jit(lambda variables, x: jax.tree.leaves(ENDINGS[ending](model.apply(variables, x))))
+
+    def compare(variables: Any, images: torch.Tensor, theirs: list[np.ndarray]) -> Finding:
+        ours = forward(variables, _last(images).numpy())
+        errors = [relative_error(*(np.asarray(x, np.float64) for x in both)) for both in zip(ours, theirs, strict=True)]
+        return Finding(max(errors), spread_of(theirs))
+
+    return compare
+
+
+def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str, train: bool = True) -> Finding:
+    """One step in float64: outputs, the gradients of a random mixture of them, and the new running statistics.
+
+    The batch has another size than in `predictor`. The module is left in float64.
+    """
+    images = probe.images[1:3].double()
+    for tensor in (*probe.module.parameters(), *probe.module.buffers()):
+        tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
+    statistics = {path: x.numpy().copy() for path, x in tensors.sources.items() if path.startswith("batch_stats/")}
+    trained = {path: x for path, x in tensors.sources.items() if path.startswith("params/") and x.requires_grad}
+    probe.module.train(train)
+    try:
+        with Widened(), _FixedDraws():
+            outputs = [_last(x) for x in flattened(probe(images.requires_grad_()))[0]]
+            mixtures = [torch.randn(x.shape, generator=torch.Generator().manual_seed(0)) for x in outputs]
+            total: Any = sum(((x * m).sum() for x, m in zip(outputs, mixtures, strict=True)), images.sum() * 0)
+        grads = torch.autograd.grad(total, [images, *trained.values()], materialize_grads=True)
+    except Exception as error:  # a user's forward pass may raise anything
+        raise InputError(f"Its training step fails on the CPU in float64 ({error!s:.200}).") from error
+    finally:
+        probe.module.eval()
+    arrays = {path: x for path, x in tensors.arrays().items() if not path.startswith("unused/")}
+    theirs = {f"output {n}": x.detach().numpy() for n, x in enumerate(outputs)} | {"images": _last(grads[0]).numpy()}
+    theirs |= {path: g.numpy().transpose(tensors.table[path].axes) for path, g in zip(trained, grads[1:], strict=True)}
+    theirs |= {path: arrays[path] for path in statistics}
+    arrays |= statistics
+
+    def objective(params: Any, x: Any, others: Any) -> tuple[Any, dict[str, Any]]:
+        call = partial(model.apply, train=train, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)})
+        with fixed_draws():
+            output, moved = call(unflatten_dict(params | others, sep="/"), x)
+        ours = jax.tree.leaves(ENDINGS[ending](output))
+        found = {f"output {n}": y for n, y in enumerate(ours)} | flatten_dict(moved, sep="/")
+        return sum(jnp.vdot(y, m.numpy()) for y, m in zip(ours, mixtures, strict=True) if y.shape == m.shape), found
+
+    with jax.enable_x64(True):
+        params = {path: arrays.pop(path) for path in trained}
+        step = jax.jit(jax.grad(objective, (0, 1), has_aux=True), compiler_options=backend.once_options())
+        (gradients, by_images), ours = step(params, _last(images.detach()).numpy(), arrays)
+    ours |= gradients | {"images": by_images}
+    largest = max((magnitude(theirs[path]) for path in trained), default=0)
+    errors = {
+        name: relative_error(np.asarray(ours[name], float), x.astype(float), largest * (name in trained), floor=1e-6)
+        for name, x in theirs.items()
+    }
+    worst = next(
+        (name for name, error in errors.items() if not error <= TOLERANCE_64), max(errors, key=errors.__getitem__)
+    )
+    kinds = {"params": "the gradient of {}", "batch_stats": "the new {}", "images": "the gradient by the images"}
+    key = "".join(tensors.table[worst].keys[:1]) if worst in tensors.table else ""
+    spread = spread_of([x.detach().numpy() for x in outputs])
+    return Finding(errors[worst], spread, kinds.get(worst.partition("/")[0], "its output").format(key))
+
+
+class _FixedDraws(TorchDispatchMode):
+    """Every kind of dropout ends in an operator that draws a mask. This keeps every value, so only the scaling shows."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func._opname.removesuffix("_").removesuffix("_like")
+        kind = {"rand": "uniform", "randn": "normal"}.get(name, name)
+        if kind not in DRAWS:
+            return result
+        first, second = (*args[1:], *(0, 1)[len(args) - 1 :])[:2] if name in ("uniform", "normal") else (0, 1)
+        return result.fill_(first + DRAWS[kind] * (second - first if kind == "uniform" else second))
+
+
+def _last(x: torch.Tensor) -> torch.Tensor:
+    return x.permute(0, 2, 3, 1) if x.ndim == 4 else x
