@@ -134,11 +134,6 @@ def setup_options(weights: int) -> dict[str, Any] | None:
     return compiler_options(xla_backend_optimization_level=0) if platform() == "cpu" and weights < 3_000_000 else None
 
 
-def once_options() -> dict[str, Any]:
-    """For a program that runs once, on a few images."""
-    return compiler_options(**{"xla_backend_optimization_level": 0} if platform() == "cpu" else {})
-
-
 def loops_on_device(weights: int, lowered: bool) -> bool:
     """Whether one call should take many steps, for a model that is `lowered` to our own forms or is not.
 

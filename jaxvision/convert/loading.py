@@ -87,7 +87,8 @@ def load(
     Args:
         source: a saved model, a run folder, a checkpoint file, a hub id or `torchvision:NAME`.
         model: the model's name, which says what the weights compute. A file without a config needs this or
-            `module`. "ported" asks for a traced program even where a hand-written model fits. For weights that were saved from your own Linen module, that module.
+            `module`. "ported" asks for a traced program even where a hand-written model fits. For weights
+            that were saved from your own Linen module, that module.
         class_names, preprocess: these replace the source's, or supply what it lacks.
         new_head: replace the head even if `num_classes` is unchanged, as other classes need. "if needed" replaces
             only a head that cannot be ported, and "never" refuses any change that would need training.

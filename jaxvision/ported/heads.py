@@ -29,7 +29,8 @@ def find_heads(program: Program) -> tuple[int, ...]:
             return ()
         else:
             reached |= {ref.step for ref in step.operands(Ref)}
-    return tuple(reversed(heads))
+    is_side_by_side = all(downstream(steps, {head}).intersection(heads) == {head} for head in heads)
+    return tuple(reversed(heads)) if is_side_by_side else ()
 
 
 def _is_per_class(tensor: Tensor) -> bool:

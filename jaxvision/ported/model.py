@@ -17,10 +17,11 @@ from jaxvision.layers import init
 from jaxvision.layers.lowerings import lowered
 from jaxvision.models.network import Features, Images, Network
 from jaxvision.ported.program import IMAGES, Batch, Program, Ref, Step, Tensor, Train, Var
-from jaxvision.ported.vocabulary import WORDS
+from jaxvision.ported.vocabulary import LARGEST_SIDE, TABLED, WORDS
 
 Values = dict[int | str, Any]  # the results of steps by their numbers, and tensors by their paths
 LARGEST_VALUE = 1 << 31  # numbers in one result, for each image
+_REST = "(rest)"  # the steps after the last stage
 _WIDENED = ("nn.softmax", "nn.log_softmax", "cumsum", "var")  # these lose too much in 16 bits
 
 
@@ -32,9 +33,6 @@ class Ported(Network):
     @classmethod
     def of(cls, program: Program) -> "Ported":
         return cls(program.classes, program.input[-1], program.input[0], program=program)
-
-    def __repr__(self) -> str:
-        return f"Ported({self.program.name!r}, input={self.program.input}, steps={len(self.program.steps)})"
 
     def setup(self) -> None:
         """The head is a part of the program."""
@@ -61,13 +59,13 @@ class Ported(Network):
 
     @nn.nowrap
     def parts(self, params: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-        """Each parameter belongs to the first stage that reads it. The stage "head" has only the head's."""
+        """Each parameter belongs to the first stage that reads it. Those that no stage covers are the `_REST`."""
         program, owners = self.program, dict[str, str]()
-        stages = iter([*program.stages, "head"])
+        stages = iter([*program.stages, _REST])
         stage = next(stages)
         for index, step in enumerate(program.steps):
             for var in step.operands(Var):
-                owners.setdefault(var.path, stage)
+                owners.setdefault(var.path, "head" if index in program.heads else stage)
             stage = next(stages) if program.stages.get(stage) == index else stage
         parts: dict[str, tuple[str, ...]] = {}
         for path, stage in owners.items():
@@ -98,11 +96,11 @@ class Ported(Network):
         values = self._tensors() | {0: self.floats(images)}
         start, last = 1, len(program.steps) - 1
         with lowered(self.fast and not self.is_initializing()), jax.default_matmul_precision("highest"):
-            for stage, end in [*program.stages.items(), ("head", last)]:
+            for stage, end in [*program.stages.items(), (_REST, last)]:
                 steps = partial(_take_steps, values, range(start, end + 1), train, train and stage not in self.frozen)
                 results, statistics = (nn.remat(steps) if self.remat else steps)(self)
                 values, start = values | results | statistics, end + 1
-                if stage != "head":
+                if stage != _REST:
                     values[end] = self.stage(stage, values[end])
                 self._put(statistics)
         return values
@@ -133,14 +131,13 @@ def _take_steps(
     for number in numbers:
         step = model.program.steps[number]
         switch = moves_statistics if step.word == "batch_norm" else train
-        literal = {Train: lambda _, on=switch: on, Batch: lambda leaf: leaf.times * images.shape[0]}
-        call = step.mapped(lambda leaf, literal=literal: literal.get(type(leaf), partial(_read, values))(leaf))  # type: ignore[misc,operator]
+        call = step.mapped(partial(_read, values, train=switch))
         result = _call(call, model)
         if step.word == "batch_norm":
             result, *moved = result
             if call.options["train"]:
                 statistics |= {var.path: value for var, value in zip(step.args[3:5], moved, strict=True)}
-                values |= statistics
+                values.update(statistics)
         if isinstance(result, jax.Array):
             if isinstance(images.shape[0], int) and math.prod(result.shape) > LARGEST_VALUE * images.shape[0]:
                 raise InputError(f"Step {number} gives over {LARGEST_VALUE:,} numbers an image, which is the limit.")
@@ -150,7 +147,11 @@ def _take_steps(
     return {number: values[number] for number in numbers}, statistics
 
 
-def _read(values: Values, leaf: Any) -> Any:
+def _read(values: Values, leaf: Any, train: bool = False) -> Any:
+    if isinstance(leaf, Batch):
+        return leaf.times * values[IMAGES.step].shape[0]
+    if isinstance(leaf, Train):
+        return train
     if isinstance(leaf, Ref):
         return values[leaf.step] if leaf.part is None else values[leaf.step][leaf.part]
     return values[leaf.path] if isinstance(leaf, Var) else leaf
@@ -160,6 +161,10 @@ def _call(step: Step, model: Ported) -> Any:
     args, options = step.args, dict(step.options)
     if step.word in _WIDENED and jnp.issubdtype(args[0].dtype, jnp.floating):
         args = args[0].astype(wide(args[0].dtype)), *args[1:]
+    sides = args[0].shape[1:3] if step.word in TABLED and not step.word.startswith("jnp") else ()
+    sides = (args[0].shape[options["axis"]],) if step.word == "jnp.unstack" else sides
+    if max(sides, default=0) > 2 * LARGEST_SIDE:
+        raise InputError(f"{step.word} is given a side of {max(sides):,}, past the limit of {2 * LARGEST_SIDE:,}.")
     if step.word == "attend":
         options["observer"] = model
     result = WORDS[step.word].function(*args, **options)

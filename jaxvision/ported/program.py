@@ -1,7 +1,7 @@
 """A model as data: named tensors, and a straight line of steps that each call one word of the vocabulary."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class Tensor(NamedTuple):
     frozen: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """The first step stands for the images, and the last gives the output."""
 
@@ -98,7 +98,10 @@ class Program:
 
     @cached_property
     def _text(self) -> str:
-        return repr(self)
+        return repr([getattr(self, x.name) for x in fields(self)])
+
+    def __repr__(self) -> str:
+        return f"<{len(self.steps)} steps of {self.name!r}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._text == other._text

@@ -22,6 +22,10 @@ def _named(prefix: str, home: Any, names: str, form: str | None = None) -> dict[
     return {prefix + name: Word(getattr(home, name), form) for name in names.split()}
 
 
+def _pad(x: Any, widths: Any, mode: str = "constant", constant_values: float = 0) -> Any:
+    return jnp.pad(x, widths, constant_values=constant_values) if mode == "constant" else jnp.pad(x, widths, mode)
+
+
 _OPERATORS = {
     "add": "+",
     "subtract": "-",
@@ -56,16 +60,22 @@ WORDS: dict[str, Word] = {
     **_named("jax.lax.", jax.lax, "rsqrt erf stop_gradient"),
     **_named("jnp.", jnp, "negative exp expm1 log log1p log2 sqrt square sin cos tanh arctan arctan2 sign floor ceil"),
     **_named("jnp.", jnp, "trunc round maximum minimum where isnan logical_and logical_or logical_not einsum"),
-    **_named("jnp.", jnp, "concatenate stack split unstack broadcast_to pad roll flip tile repeat tril triu"),
+    **_named("jnp.", jnp, "concatenate stack split unstack broadcast_to roll flip tile repeat tril triu"),
     **_named("jnp.", jnp, "take take_along_axis full arange"),
     **_named("", jnp, "reshape transpose mean sum prod max min var cumsum argmax argmin any all", "method"),
+    "jnp.pad": Word(_pad),
     "astype": Word(lambda x, kind: jnp.astype(x, {"float": float, "int32": jnp.int32, "bool": bool}[kind]), "method"),
     **{name: Word(getattr(jnp, name), symbol) for name, symbol in _OPERATORS.items()},
     # Python's
     "index": Word(lambda x, *index: jnp.asarray(x)[index], "special"),
     "update": Word(lambda x, values, *index: jnp.asarray(x).at[index].set(values), "special"),
+    "accumulate": Word(lambda x, values, *index: jnp.asarray(x).at[index].add(values), "special"),
     "either": Word(lambda train, first, second: first if train else second, "special"),
     "tuple": Word(lambda *values: values, "special"),
     "list": Word(lambda *values: list(values), "special"),
     "dict": Word(lambda keys, *values: dict(zip(keys, values, strict=True)), "special"),
 }
+
+# Tracing these takes time or memory for each row or column, so their arguments and their maps' sides are limited.
+TABLED = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize", "conv", "conv_transpose", "jnp.split", "jnp.pad")
+LARGEST_SIDE = 8192

@@ -9,14 +9,12 @@ from jaxvision.errors import InputError
 from jaxvision.models.stages import output_shape
 from jaxvision.ported.model import Ported
 from jaxvision.ported.program import COLLECTIONS, TRAIN, Batch, Call, Program, Ref, Step, Tensor, Train, Var
-from jaxvision.ported.vocabulary import WORDS
+from jaxvision.ported.vocabulary import LARGEST_SIDE, TABLED, WORDS
 
 # Far past any published model, and small enough that a bad program is refused before it is compiled.
 MOST_STEPS = MOST_TENSORS = 20_000
 MOST_ITEMS = 4096  # of one list of arguments
 LARGEST_NUMBER = 1 << 31
-LARGEST_SIDE = 8192  # of an image, and in an argument of a word that works out a table of that size
-_TABLED = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize", "jnp.split", "conv", "conv_transpose")
 _PATH = re.compile(rf"({'|'.join(COLLECTIONS)})(/[^/]{{1,200}}){{1,64}}", re.DOTALL)
 
 
@@ -84,7 +82,10 @@ def _program(document: dict[str, Any]) -> Program:
     tensors = {path: _tensor(path, **fields) for path, fields in document["tensors"].items()}
     steps = Step("images"), *(_step(n, tensors, **fields) for n, fields in enumerate(document["steps"][1:], start=1))
     stages = {_text(name): _whole(step, 1, len(steps) - 1) for name, step in document["stages"].items()}
-    _require(list(stages.values()) == sorted(set(stages.values())) and "head" not in stages, "its stages in order")
+    _require(
+        list(stages.values()) == sorted(set(stages.values())) and not stages.keys() & {"head", "(rest)"},
+        "its stages in order",
+    )
     heads = tuple(_whole(step, 1, len(steps) - 1) for step in document["heads"])
     for step in (steps[number] for number in heads):
         _require(step.word in ("dense", "conv") and isinstance(step.args[1], Var), "heads that are linear maps")
@@ -95,7 +96,10 @@ def _program(document: dict[str, Any]) -> Program:
 
 def _tensor(path: str, shape: Any, dtype: Any, keys: Any, axes: Any, frozen: Any) -> Tensor:
     _require(_PATH.fullmatch(path), f"paths that start with a collection, not {path!r:.40}")
-    _require(dtype in ("float", "int32", "bool") and isinstance(frozen, bool), f"a known kind of tensor at {path}")
+    _require(
+        dtype in ("float", "int32", "bool") and frozen in (False, path.startswith("params/")),
+        f"a known kind of tensor at {path}",
+    )
     _require(len(shape) <= 16 and sorted(map(_whole, axes)) == list(range(len(shape))), f"each axis once at {path}")
     return Tensor(tuple(map(_whole, shape)), dtype, tuple(map(_text, keys)), tuple(axes), frozen)
 
@@ -103,10 +107,11 @@ def _tensor(path: str, shape: Any, dtype: Any, keys: Any, axes: Any, frozen: Any
 def _step(number: int, tensors: Any, word: Any, args: Any, options: Any, scope: Any, target: Any) -> Step:
     _require(word in WORDS, f"only words that this release knows, not {word!r:.40}")
     _require(isinstance(args, list) and len(scope) <= 64, f"lists of arguments and of modules in step {number}")
+    _require(word != "jnp.einsum" or len(args) <= 9, f"at most 8 factors in step {number}")
     known = inspect.signature(WORDS[word].function).parameters
     _require(all(name in known for name in options), f"only options of {word} in step {number}")
 
-    def read(value: Any, depth: int = 0, largest: int = LARGEST_SIDE if word in _TABLED else LARGEST_NUMBER) -> Any:
+    def read(value: Any, depth: int = 0, largest: int = LARGEST_SIDE if word in TABLED else LARGEST_NUMBER) -> Any:
         match value:
             case list():
                 _require(depth < 4 and len(value) <= MOST_ITEMS, f"shorter lists in step {number}")
@@ -123,10 +128,10 @@ def _step(number: int, tensors: Any, word: Any, args: Any, options: Any, scope: 
                 return Batch(_whole(times, -largest, largest))
             case {"train": True}:
                 return TRAIN
-            case {"float": "inf" | "-inf" | "nan" as text} if word not in _TABLED:
+            case {"float": "inf" | "-inf" | "nan" as text}:
                 return float(text)
             case float():
-                _require(word not in _TABLED or abs(value) <= 64, f"a smaller scale in step {number}")
+                _require(word != "resize" or abs(value) <= 64, f"a smaller scale in step {number}")
                 return value
             case None | bool():
                 return value

@@ -33,7 +33,7 @@ def divide(model: Any, config: Resolved) -> Stages:
     if config.freeze == "none" and config.layer_decay == config.head_rate == 1 and not model.fixed:
         return Stages()
     shapes, parts = stage_shapes(model), model.parts(variable_shapes(model)["params"])
-    names = list(shapes)
+    names = [*dict.fromkeys(name for name in (*shapes, *parts) if name != "head"), "head"]
     ends = {name: index + 1 for index, name in enumerate(names[:-1])} | {"none": 0, "body": len(names) - 1}
     if config.freeze not in ends:
         raise unknown("stage to freeze", config.freeze, ends)
@@ -47,7 +47,7 @@ def divide(model: Any, config: Resolved) -> Stages:
             "less, or call requires_grad_() on the module and port it again."
         )
     between = names[names.index(frozen[-1]) : names.index(trained[0])] if frozen else []
-    cut = min(reversed(between), key=lambda name: shapes[name].size, default=None)
+    cut = min((name for name in reversed(between) if name in shapes), key=lambda name: shapes[name].size, default=None)
     return Stages(frozen, rates, cut, (*model.fixed, *(path for name in frozen for path in parts[name])))
 
 

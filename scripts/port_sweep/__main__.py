@@ -35,7 +35,8 @@ def main(
     context.set_forkserver_preload(["scripts.port_sweep.measure"])
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         for future in as_completed(pool.submit(measure, x) for x in chosen if (x.library, x.name) not in done):
-            rows[(row := future.result())["library"], row["name"]] = row
+            row = future.result()
+            rows[row["library"], row["name"]] = row
             with out.open("a") as file:
                 print(json.dumps(row), file=file)
             print(row["name"], f"{row['seconds']:.0f} s", _miss(row) or "ok", flush=True)

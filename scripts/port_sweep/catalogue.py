@@ -15,6 +15,13 @@ TRANSFORMERS = {
     "ConvNextForImageClassification": {},
     "SiglipVisionModel": {},
 }
+CHOSEN = {
+    "senet": "legacy_seresnet18",
+    "levit": "levit_128s",
+    "hieradet_sam2": "hieradet_small",
+}  # smaller than they sound
+# These timm families have no small member, so theirs is cut to two blocks.
+SHORTENED = {name: {"depth": 2} for name in ("deepseek_vit", "gemma4_vit", "qwen3_vit")}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def entries() -> list[Entry]:
 def _smallest_in_timm(family: str) -> str:
     """By the words and numbers in its name, since building all 1,385 to count their weights takes minutes."""
     words = ["zepto", "atto", "pico", "nano", "xxs", "xs", "tiny", "_ti", "b0", "_t", "small", "_s", "18", "base"]
-    return min(
+    return CHOSEN.get(family) or min(
         timm.list_models(module=family),
         key=lambda name: (
             next((n for n, word in enumerate(words) if word in name.removeprefix(family)), 99),
@@ -55,7 +62,7 @@ def build(entry: Entry) -> tuple[torch.nn.Module, torch.Tensor]:
     shape = 3, 224, 224
     module: Any
     if entry.library == "timm":
-        module = timm.create_model(entry.name)
+        module = timm.create_model(entry.name, **SHORTENED.get(entry.family, {}))
         shape = module.pretrained_cfg["input_size"]
     elif entry.library == "torchvision":
         module = torchvision.models.get_model(entry.name)

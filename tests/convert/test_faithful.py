@@ -13,6 +13,7 @@ import jaxvision as jv
 from jaxvision.convert.exporting import save_timm
 from jaxvision.convert.readers.checkpoints import read_checkpoint
 from jaxvision.data.decode import load_images
+from jaxvision.ported.model import Ported
 from tests.convert.samples import NARROW, error, identical
 
 torch = pytest.importorskip("torch")
@@ -77,21 +78,20 @@ def test_rates_are_carried(build, rates):
 
 
 @pytest.mark.parametrize(
-    ("build", "cause", "waiver"),
+    ("build", "waiver"),
     [
-        (partial(timm_vit, drop_rate=0.1), "dropout, at rate 0.1", {"dropout": 0}),
-        (partial(hf_vit, hidden_dropout_prob=0.2), "dropout, at rate 0.2", {"dropout": 0.2}),
-        (lambda: resnet(fc=nn.Sequential(nn.Dropout(), nn.Linear(128, 5))), "at rate 0.5", {"drop_path": 0}),
-        (lambda: each(resnet(), nn.BatchNorm2d, momentum=0.01), "momentum", None),
-        (lambda: resnet(bn1=nn.BatchNorm2d(4, momentum=None)), "momentum", None),
-        (lambda: hooked(resnet(), lambda part, x: x + part.training * torch.randn_like(x)), "random numbers", None),
-        (lambda: hooked(resnet(), lambda _, x: x.detach()), "gradients differ", None),
-        (lambda: each(own.vgg(), nn.MaxPool2d, ceil_mode=True), "at 223 x 223, as pools with ceil_mode", None),
+        (partial(timm_vit, drop_rate=0.1), {"dropout": 0}),
+        (partial(hf_vit, hidden_dropout_prob=0.2), {"dropout": 0.2}),
+        (lambda: resnet(fc=nn.Sequential(nn.Dropout(), nn.Linear(128, 5))), {"drop_path": 0}),
+        (lambda: each(resnet(), nn.BatchNorm2d, momentum=0.01), None),
+        (lambda: hooked(resnet(), lambda part, x: x + torch.randn_like(x) if part.training else x), None),
+        (lambda: hooked(resnet(), lambda _, x: x.detach()), None),
+        (lambda: each(own.vgg(), nn.MaxPool2d, ceil_mode=True), None),
     ],
 )
-def test_what_would_train_or_resize_differently_is_refused(build, cause, waiver):
-    with pytest.raises(jv.InputError, match=cause):
-        jv.from_torch(build())
+def test_what_a_family_would_train_or_resize_differently_is_ported(build, waiver):
+    model = jv.from_torch(build()).model
+    assert isinstance(model, Ported) and not model.program.untrainable
     if waiver:
         model = jv.from_torch(build(), **waiver).model
         assert all(getattr(model, name) == rate for name, rate in waiver.items())
@@ -101,19 +101,18 @@ def test_what_would_train_or_resize_differently_is_refused(build, cause, waiver)
 def test_the_check_holds_where_the_caller_records_no_gradients(context):
     with context():
         assert jv.from_torch(resnet()).model.num_classes == 5
-        with pytest.raises(jv.InputError, match="gradients differ"):
-            jv.from_torch(hooked(resnet(), lambda _, x: x.detach()))
+        model = jv.from_torch(hooked(resnet(), lambda _, x: x.detach())).model
+        assert isinstance(model, Ported) and not model.program.untrainable
 
 
-def test_a_configs_rates_are_carried_both_ways_or_refused(tmp_path):
+def test_a_configs_rates_are_carried_both_ways_or_ported(tmp_path):
     rates = {"drop_path_rate": 0.2, "attn_drop_rate": 0.1}
     timm.models._hub.save_for_hf(timm_vit(), tmp_path / "a", model_args=VIT | rates, safe_serialization=True)
     save_timm(jv.load(tmp_path / "a"), tmp_path / "b")
     back = timm.create_model(f"local-dir:{tmp_path / 'b'}", pretrained=True)
     assert (back.blocks[-1].drop_path1.drop_prob, back.blocks[0].attn.attn_drop.p) == pytest.approx((0.2, 0.1))
     hf_vit(hidden_dropout_prob=0.2).save_pretrained(tmp_path / "c")
-    with pytest.raises(jv.InputError, match=r"hidden_dropout_prob=0\.2.*--option dropout=0"):
-        jv.load(tmp_path / "c")
+    assert {step.args[1] for step in jv.load(tmp_path / "c").model.program.steps if step.word == "dropout"} == {0.2}
     assert jv.load(tmp_path / "c", dropout=0).model.dropout == 0
 
 
@@ -150,11 +149,12 @@ def test_a_head_of_several_layers_makes_way_for_a_new_one(tmp_path):
     module = resnet(fc=nn.Sequential(nn.Dropout(), nn.Linear(128, 7), nn.ReLU(), nn.Linear(7, 3)))
     torch.save(module.state_dict(), file := tmp_path / "a.pt")
     shape = {"model": "resnet50", "depths": (1, 2, 1, 1), "width": 4}
-    for port in partial(jv.load, file, **shape), partial(jv.load, file, module=module), partial(jv.from_torch, module):
-        with pytest.raises(jv.InputError, match=r"several layers.*new_head=True"):
-            port()
-        back = jv.to_torch(port(new_head=True))
-        assert back.num_classes == 3 and torch.equal(back.layer4[0].conv3.weight, module.layer4[0].conv3.weight)
+    with pytest.raises(jv.InputError, match=r"several layers.*new_head=True"):
+        jv.load(file, **shape)
+    back = jv.to_torch(jv.load(file, **shape, new_head=True))
+    assert back.num_classes == 3 and torch.equal(back.layer4[0].conv3.weight, module.layer4[0].conv3.weight)
+    head = jv.load(file, module=module, num_classes=4).variables["params"]["fc"]
+    assert np.array_equal(head["1"]["kernel"], module.fc[1].weight.detach().T) and head["3"]["kernel"].shape == (7, 4)
 
 
 def test_commands_do_not_answer_with_an_untrained_head(cli, tmp_path, photo):
@@ -227,8 +227,7 @@ def test_a_dynamic_vit_runs_at_its_input_size(tmp_path, photo, trained):
             None,
         ),
         ("preprocessor_config.json", {"do_flip_channel_order": True}, "do_flip_channel_order=True"),
-        ("config.json", {"is_causal": True}, "is_causal=True"),
-        ("config.json", {"rope_theta": 100}, "rope_theta=100, a setting that jaxvision does not know"),
+        ("config.json", {"rope_theta": 100}, None),
     ],
 )
 def test_transformers_settings_are_honoured_or_refused(tmp_path, photo, file, settings, cause):

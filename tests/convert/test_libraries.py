@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -156,8 +157,7 @@ def test_a_transformers_file_implies_its_epsilon_and_defers_to_a_config_beside_i
     torch.save(module.state_dict(), tmp_path / "pytorch_model.bin")
     assert jv.load(tmp_path / "pytorch_model.bin", model="vit_b16", depth=2, num_heads=2).model.eps == 1e-12
     (tmp_path / "config.json").write_text(json.dumps(module.config.to_dict() | {"hidden_act": "gelu_new"}))
-    with pytest.raises(jv.InputError, match="hidden_act='gelu_new'"):
-        jv.load(tmp_path / "pytorch_model.bin", num_heads=2)
+    assert "jnp.tanh" in {step.word for step in jv.load(tmp_path / "pytorch_model.bin").model.program.steps}
 
 
 def test_a_standard_size_implies_the_heads_and_old_torchvision_keys_load(tmp_path):
@@ -214,3 +214,46 @@ def test_torchvision_names_go_through_torchvisions_cache(tmp_path, monkeypatch, 
     assert classifier.model == jv.create_model("resnet18")
     with pytest.raises(jv.InputError, match=r"Did you mean 'VGG16_Weights\.IMAGENET1K_V1'"):
         jv.load("torchvision:VGG16_Weights.IMAGENET1K_V9")
+
+
+def test_any_of_torchvisions_classifiers_is_ported(tmp_path, monkeypatch, trained, agree):
+    module = trained(torchvision.models.squeezenet1_1())
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    torch.save(module.state_dict(), folder / torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2])
+    classifier = jv.load("torchvision:SqueezeNet1_1_Weights.DEFAULT", image_size=48)
+    agree(classifier, module)
+    assert (classifier.preprocess.size, classifier.class_names[0]) == (48, "tench")
+    classifier.save(tmp_path / "saved")
+    assert jv.load(tmp_path / "saved", num_classes=3)(np.zeros((2, 48, 48, 3), np.float32)).shape == (2, 3)
+
+
+def test_any_timm_architecture_is_ported_and_goes_back(cli, tmp_path, photo, trained, agree):
+    arguments = {"dims": (8, 8, 16, 16), "depths": (1, 1, 1, 1), "kernel_sizes": 3, "drop_path_rate": 0.3}
+    module = trained(timm.create_model("convnext_atto", **arguments, num_classes=5))
+    module.pretrained_cfg["input_size"] = (3, 64, 64)
+    timm.models._hub.save_for_hf(module, tmp_path / "a", model_args=arguments, safe_serialization=True)
+    agree(classifier := jv.load(tmp_path / "a"), module)
+    words = [step.word for step in classifier.model.program.steps]
+    assert words.count("drop_path") == 3 and "transpose" not in words
+    classifier.save(tmp_path / "saved")
+    assert cli("convert", tmp_path / "saved", tmp_path / "b", "--to", "timm").returncode == 0
+    for back in (
+        timm.create_model(f"local-dir:{tmp_path / 'b'}", pretrained=True),
+        jv.to_torch(jv.load(tmp_path / "saved")),
+    ):
+        assert all(torch.equal(value, back.state_dict()[key]) for key, value in module.state_dict().items())
+
+
+def test_a_transformers_backbone_is_ported_under_a_new_head(tmp_path, trained, monkeypatch):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 12, "patch_size": 4}
+    module = trained(transformers.Dinov2Model(transformers.Dinov2Config(**sizes))).eval()
+    module.save_pretrained(tmp_path)
+    with pytest.raises(jv.InputError, match="no head"):
+        jv.load(tmp_path)
+    classifier, images = jv.load(tmp_path, num_classes=3), torch.randn(2, 3, 12, 12)
+    features = classifier.features(images.permute(0, 2, 3, 1).numpy())
+    assert error(features[:, :16], module(images).pooler_output.detach()) < 1e-5
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(jv.InputError, match=r"needs transformers.*\[torch\]"):
+        jv.load(tmp_path, num_classes=3)

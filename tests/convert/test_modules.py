@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxvision as jv
+from jaxvision.ported.model import Ported
 from tests.convert.samples import NARROW, error, identical, images_for
 
 torch = pytest.importorskip("torch")
@@ -89,11 +90,12 @@ def test_an_all_zero_head_does_not_hide_the_encoder():
     [
         (own.LeNet, jax.nn.log_softmax, {"activation": "tanh", "pool": "max", "padding": 2, "image_size": 28}),
         (own.alexnet, jax.nn.softmax, {"variant": "paper", "image_size": 227, "dropout": 0.25}),
-        (partial(own.vgg, (2, 1, 1, 1, 2), True), same, {"depths": (2, 1, 1, 1, 2), "batch_norm": True}),
-        (own.sequential_vit, same, {"num_heads": 4, "pool": "mean", "eps": 1e-5, "image_size": 12}),
-        (partial(own.sequential_vit, partial(own.SeparateAttention, fixed=True)), same, {"num_heads": 4}),
-        (partial(own.sequential_vit, partial(own.SeparateAttention, names="abc")), same, {"pool": "mean"}),
-        (partial(own.sequential_vit, own.InterleavedAttention), same, {"pool": "mean"}),
+        (partial(own.vgg, (2, 1, 1, 1, 2)), same, {"depths": (2, 1, 1, 1, 2), "batch_norm": False}),
+        (
+            partial(own.sequential_vit, partial(own.SeparateAttention, fixed=True)),
+            same,
+            {"num_heads": 4, "pool": "mean"},
+        ),
         (own.EncoderViT, same, {"num_heads": 2, "pool": "cls", "mlp_width": 24, "attention_dropout": 0.1}),
     ],
 )
@@ -169,22 +171,56 @@ def changed(name, change):
 
 
 @pytest.mark.parametrize(
+    ("build", "name", "cause"),
+    [
+        (lambda: own.LeNet(activation=torch.nn.ReLU6()), "lenet5", "hardtanh|relu6"),
+        (lambda: own.LeNet(activation=torch.sin), "lenet5", "uses sin"),
+        (lambda: own.sequential_vit(gelu="tanh"), "vit_b16", "tanh form of GELU"),
+        (lambda: changed("resnet50", lambda m: setattr(m.bn1, "eps", 1e-3)), "resnet50", "BatchNorm with eps=0.001"),
+        (lambda: changed("resnet50", lambda m: setattr(m.conv1, "padding", (2, 2))), "resnet50", "output differs"),
+        (lambda: changed("lenet5", lambda m: m.register_forward_pre_hook(lambda _, x: x[0] + 1)), "lenet5", "differs"),
+    ],
+)
+def test_a_module_that_no_family_computes_is_ported_unless_one_is_named(build, name, cause, trained, agree):
+    module = trained(build())
+    with pytest.raises(jv.InputError, match=f"({cause}).*it is ported as it is"):
+        jv.from_torch(module, model=name, **{key: x for key, x in NARROW[name].items() if key.startswith("depth")})
+    classifier = jv.from_torch(module)
+    assert isinstance(classifier.model, Ported)
+    agree(classifier, module, jax.nn.log_softmax if isinstance(module, own.LeNet) else same)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (partial(own.vgg, (2, 1, 1, 1, 2), True), {"image_size": 32, "dropout": 0}),
+        (own.sequential_vit, {"attention_scaling": "after_softmax"}),
+        (partial(own.sequential_vit, partial(own.SeparateAttention, True, "abc")), {"qkv_order": "kqv"}),
+        (
+            partial(own.sequential_vit, own.InterleavedAttention),
+            {"attention_scaling": "width", "qkv_packing": "interleaved"},
+        ),
+    ],
+)
+def test_a_family_that_would_train_otherwise_is_taken_only_on_request(build, options, trained, agree):
+    module = trained(build())
+    port, family = jv.from_torch(module), jv.from_torch(module, **options)
+    assert isinstance(port.model, Ported) and not isinstance(family.model, Ported)
+    agree(port, module)
+    agree(family, module)
+
+
+@pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: own.LeNet(activation=torch.nn.ReLU6()), "hardtanh|relu6"),
-        (lambda: own.LeNet(activation=torch.sin), "output differs"),
         (lambda: own.LeNet(activation=torch.zeros_like), "hardly depends"),
-        (lambda: own.sequential_vit(gelu="tanh"), "tanh form of GELU"),
-        (lambda: changed("resnet50", lambda m: setattr(m.bn1, "eps", 1e-3)), "BatchNorm with eps=0.001"),
-        (lambda: changed("resnet50", lambda m: setattr(m.conv1, "padding", (2, 2))), "output differs"),
-        (lambda: changed("resnet50", lambda m: m.register_forward_pre_hook(lambda _, x: x[0] - 0.5)), "output differs"),
         (lambda: changed("lenet5", lambda m: m.head.bias.data.fill_(float("nan"))), "not finite"),
         (lambda: own.LeNet().to("meta"), "no weights yet"),
-        (lambda: torch.nn.Linear(3, 3), "no convolution"),
+        (lambda: torch.nn.Linear(3, 3), "example="),
         (lambda: own.LeNet().state_dict(), "takes a torch.nn.Module"),
     ],
 )
-def test_a_module_that_computes_something_else_is_refused(build, cause):
+def test_a_module_that_cannot_be_verified_is_refused(build, cause):
     with pytest.raises(jv.InputError, match=cause):
         jv.from_torch(build())
 
@@ -195,7 +231,7 @@ def test_an_example_sets_the_size_and_unused_layers_are_reported(caplog):
     module(torch.zeros(1, 1, 28, 28))  # leaves an activation with its graph on the module
     assert jv.from_torch(module, example=torch.randn(1, 1, 28, 28)).model.image_size == 28
     assert "Skipped spare.weight, spare.bias" in caplog.text
-    with pytest.raises(jv.InputError, match=r"\[batch, 1, side, side\]"):
+    with pytest.raises(jv.InputError, match=r"shape \[28, 28, 1\], channels first"):
         jv.from_torch(module, example=torch.zeros(1, 28, 28, 1))
 
 

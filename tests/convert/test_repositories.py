@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxvision as jv
+from jaxvision.convert.description import Unsupported
 from jaxvision.convert.families import converter_of
 from jaxvision.convert.libraries import timm as timm_config
 from jaxvision.convert.libraries import transformers as transformers_config
@@ -68,26 +69,28 @@ def with_arguments(**arguments):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (TIMM | {"architecture": "vit_base_patch16_clip_quickgelu_224"}, "vit_base_patch16_clip_quickgelu_224"),
-        (TIMM | {"architecture": "resnetblur18"}, "resnetblur18"),
-        (TIMM | {"global_pool": "avg"}, "global_pool='avg'"),
-        (with_arguments(act_layer="silu"), "act_layer='silu'"),
-        (with_arguments(init_values=1e-5), "init_values"),
-        (with_arguments(img_size=[12, 16]), r"input_size=\[12, 16\]"),
+        (TIMM | {"architecture": "vit_base_patch16_clip_quickgelu_224"}, "Missing key.*norm_pre"),
+        (TIMM | {"architecture": "hf-hub:someone/net"}, "has no architecture 'hf-hub:someone/net'"),
+        (TIMM | {"global_pool": "avg"}, "Missing key.*fc_norm"),
+        (with_arguments(init_values=1e-5), "Missing key.*ls1"),
+        (with_arguments(init_values=1e-5, depth=10**6), "depth=1000000"),
+        (with_arguments(init_values=1e-5, embed_dim=2**16), "far more than it has"),
+        (with_arguments(img_size=[12, 16]), "Input width"),
         (with_arguments(depth=3), "lack encoder.layers.encoder_layer_2"),
         (TIMM | {"num_classes": 6}, r"has shape \[5"),
         (TIMM | {"label_names": ["a"]}, "1 class names"),
         (TIMM | {"pretrained_cfg": TIMM["pretrained_cfg"] | {"crop_mode": "border"}}, "crop_mode='border'"),
-        ({"architecture": "resnet50", "pretrained_cfg": {}, "model_args": {"stem_type": "deep"}}, "stem_type='deep'"),
+        (
+            {"architecture": "resnet50", "pretrained_cfg": {}, "model_args": {"stem_type": "deep"}},
+            "Missing key.*conv1.0",
+        ),
         ({"architecture": "resnet50", "pretrained_cfg": {}}, "weights of a ViT"),
-        (VIT | {"hidden_act": "relu"}, "hidden_act='relu'"),
-        (VIT | {"qkv_bias": False}, "qkv_bias=False"),
-        (VIT | {"model_type": "dinov2"}, "model_type='dinov2'"),
+        (VIT | {"qkv_bias": False}, "lack|no place"),
+        (VIT | {"model_type": "gpt2"}, "model_type='gpt2'"),
         (VIT | {"problem_type": "multi_label_classification"}, "problem_type"),
         (VIT | {"auto_map": {"AutoModel": "their.Code"}}, "auto_map"),
-        (RESNET | {"downsample_in_bottleneck": True}, "downsample_in_bottleneck=True"),
-        (RESNET | {"downsample_in_first_stage": True}, "downsample_in_first_stage=True"),
-        (OURS | {"format_version": 2}, "Upgrade jaxvision"),
+        (RESNET | {"downsample_in_bottleneck": True}, "lack|cannot build"),
+        (OURS | {"format_version": 3}, "Upgrade jaxvision"),
         ({"learning_rate": 0.1}, "not jaxvision's, timm's or transformers'"),
         ('{"architecture": ', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
@@ -97,6 +100,22 @@ def with_arguments(**arguments):
 def test_a_config_is_refused_by_name_even_when_the_shapes_fit(folder, config, cause):
     with pytest.raises(jv.InputError, match=cause):
         load(folder, config)
+
+
+@pytest.mark.parametrize(
+    ("config", "setting"),
+    [
+        (TIMM | {"architecture": "resnetblur18"}, "resnetblur18"),
+        (with_arguments(act_layer="silu"), "act_layer='silu'"),
+        (VIT | {"hidden_act": "relu"}, "hidden_act='relu'"),
+        (VIT | {"is_causal": True}, "is_causal=True"),
+        (RESNET | {"downsample_in_bottleneck": True}, "downsample_in_bottleneck=True"),
+        (RESNET | {"downsample_in_first_stage": True}, "downsample_in_first_stage=True"),
+    ],
+)
+def test_a_setting_that_changes_the_function_never_gives_a_hand_written_model(config, setting):
+    with pytest.raises(Unsupported, match=setting):
+        timm_config.read_config(config) if "architecture" in config else transformers_config.read_config(config, None)
 
 
 def test_labels_go_by_their_index_and_placeholders_are_no_names(folder):

@@ -11,7 +11,7 @@ from jaxvision.store.tensors import State, widened
 
 DEEPEST, WIDEST = 256, 1 << 20
 # These would have a library read files, or fetch and run kernels.
-_UNSAFE = re.compile(r"_.*|.*(pretrained|checkpoint|cache_dir|implementation|kernels|_path|_file|backbone).*")
+_UNSAFE = re.compile(r"_.*|pretrained(_cfg.*|_strict)?|checkpoint_path|cache_dir|\w+_implementation|use_kernels")
 
 
 def library_of(config: Mapping[str, Any]) -> str:
@@ -77,7 +77,7 @@ def build(origin: Mapping[str, Any], classes: int, state: State | None = None) -
         raise
     except Exception as error:  # a library may raise anything for a config or weights that it cannot take
         raise InputError(
-            f"{library} cannot build it ({error!s:.300}). Check its config against its weights."
+            f"{library} cannot build it ({' '.join(str(error).split()):.300}). Check its config against its weights."
         ) from error
 
 

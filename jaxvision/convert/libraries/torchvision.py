@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def torchvision_weights(name: str) -> tuple[Path, Description, Callable[[], Any]]:
-    """For a name such as `VGG16_Weights.IMAGENET1K_V1`: the file, in torchvision's cache, and a way to build its module.
+    """For a name such as `VGG16_Weights.IMAGENET1K_V1`: the file in torchvision's cache, and its module's builder.
 
     The description has no model's name unless a hand-written one fits.
     """

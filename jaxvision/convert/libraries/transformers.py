@@ -8,6 +8,7 @@ from jaxvision.convert.families import CONVERTERS
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError
 from jaxvision.models import create_model
+from jaxvision.store.json_fields import field
 
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _CROPPED = {"default_to_square": False, "do_center_crop": True, "crop_size": 224}
@@ -58,7 +59,7 @@ def read_config(config: dict[str, Any], processor: dict[str, Any] | None) -> d.D
 def read_surroundings(
     config: dict[str, Any], processor: dict[str, Any] | None, size: int | None
 ) -> tuple[d.Description, int, int]:
-    """For a model that transformers builds: its preprocessing and class names, its image size and its classes' count."""
+    """For a model that transformers builds: its preprocessing and class names, image size and count of classes."""
     vision = field(config, "vision_config", dict, config)
     found = None if processor is None else _preprocess(processor, "ViT", field(vision, "num_channels", int, 3))
     labels = field(config, "id2label", dict, {})

@@ -1,5 +1,6 @@
 """What a captured forward pass shows of a hand-written family's options."""
 
+import operator
 from collections.abc import Mapping
 
 import torch
@@ -15,15 +16,19 @@ _OURS = (
     "conv2d linear batch_norm layer_norm relu gelu tanh max_pool2d avg_pool2d avg_pool3d adaptive_avg_pool2d dropout "
     "scaled_dot_product_attention softmax log_softmax matmul bmm baddbmm einsum add mul div pow mean sum pad cat "
     "view reshape flatten unflatten squeeze unsqueeze permute transpose mT t expand repeat contiguous clone alias to "
-    "select slice split split_with_sizes chunk unbind lift_fresh_copy detach _assert_tensor_metadata"
+    "select slice split split_with_sizes chunk unbind lift_fresh_copy detach _assert_tensor_metadata _upsample_bicubic2d_aa"
 )
 
 
 def calls_of(capture: Capture, tensors: Mapping[str, torch.Tensor]) -> Trace:
     """`tensors` is the module's state dict."""
     keys, trace = {id(tensor): key for key, tensor in tensors.items()}, Trace()
+    fed = set(capture.graph.find_nodes(op="placeholder"))  # the other nodes make constants, such as masks
     for node in capture.graph.nodes:
-        if node.op != "call_function" or str(node.target).endswith("getitem>"):
+        if node.op != "call_function" or fed.isdisjoint(node.all_input_nodes) or name_of(node).startswith("new_"):
+            continue
+        fed.add(node)
+        if node.target is operator.getitem:
             continue
         read = (capture.inputs[x.name][1] for x in node.all_input_nodes if x.name in capture.inputs)
         trace.used |= {keys[id(tensor)]: None for tensor in read if id(tensor) in keys}

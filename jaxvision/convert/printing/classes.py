@@ -1,9 +1,10 @@
 """Calls of one class of the source share a printed class. What differs between them becomes its fields."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from itertools import groupby
+from itertools import cycle, groupby
 from typing import Any
 
 from jaxvision.convert.printing.text import (
@@ -13,6 +14,7 @@ from jaxvision.convert.printing.text import (
     Hole,
     Label,
     Line,
+    Loop,
     identifier,
     literal,
     template,
@@ -23,6 +25,7 @@ from jaxvision.ported.program import Batch
 
 _MOST_SWITCHES = 4
 _SIZES = ("size", "features", "groups")  # hints of values that often follow from the input's shape or from each other
+_LENGTHS = {"height": "x.shape[1]", "width": "x.shape[2]", "tokens": "x.shape[1]", "channels": "x.shape[-1]"}
 Values = dict[Unit, Any]
 Row = dict[Unit, Line]  # one line, in each call that has it
 
@@ -42,6 +45,7 @@ class Class:
     rows: list[Row] = field(default_factory=list)
     fields: dict[str, _Field] = field(default_factory=dict)
     lengths: dict[str, str] = field(default_factory=dict)  # the input's lengths that it reads, and how
+    side: Iterator[str] = field(init=False)  # what a line calls the sides of a square map, in turn
 
     def adopt(self, unit: Unit, inputs: list[str], shape: tuple[int | Batch, ...], lines: list[Line]) -> bool:
         """Takes in another call, unless that would need too many switches. Each call's lines stay in their order."""
@@ -63,6 +67,12 @@ class Class:
 
     def source(self, is_root: bool) -> list[str]:
         """Its lines. Each call is told how to construct it."""
+        for row in self.rows:  # a call without some dropout has it at a rate of zero
+            match next(iter(row.values())):
+                case (str(start), Hole("dropout" | "drop_path") as rate, end) if re.fullmatch(
+                    r"(\w+) = \w+\(\1, ", start
+                ):
+                    row |= {unit: (start, replace(rate, value=0.0), end) for unit in self.shapes if unit not in row}
         body, before = list[str](), None
         for members, rows in groupby(self.rows, set):
             group = list(rows)
@@ -81,7 +91,7 @@ class Class:
         takes_train = is_root or _mentions("train", body)
         if _mentions("batch", body):
             self._read_batch()
-        body = [*(f"{name} = {how}" for name, how in self.lengths.items()), *body]
+        body = [*(f"{name} = {how}" for name in ("batch", *_LENGTHS) if (how := self.lengths.get(name))), *body]
 
         fields = sorted(self.fields.items(), key=lambda item: item[1].default is not NO_DEFAULT)
         for unit in self.shapes:
@@ -98,50 +108,46 @@ class Class:
         return [f"class {self.name}(nn.Module):", *(f"    {x}".rstrip() for x in head), *(f"        {x}" for x in body)]
 
     def _line(self, row: Row) -> str:
-        text, tables = "", list[str]()
-        for parts in zip(*row.values(), strict=True):
-            part = parts[0]
+        columns = [dict(zip(row, parts, strict=True)) for parts in zip(*row.values(), strict=True)]
+        first, text, tables = next(iter(row.values()))[0], "", dict[str, str]()
+        self.side = cycle(("height", "width"))
+        for column in columns[2 * isinstance(first, Loop) :]:
+            part = next(iter(column.values()))
             if isinstance(part, Hole):
-                value = self._value(part, dict(zip(row, parts, strict=True)), tables)
+                value = self._value(part, {unit: hole.value for unit, hole in column.items()}, tables)
                 part = "" if value is None else f", {part.keyword}={value}" if part.keyword else value
             part = literal(part.text) if isinstance(part, Label) else part
             text += part.removeprefix(", ") if text.endswith("(") else part
-        return "\n".join([*tables, text])
+        if not isinstance(first, Loop):
+            return text
+        if not tables:
+            end = self._spelt(Hole("depth", None), {unit: hole.value for unit, hole in columns[1].items()})
+            return f"for i in range({f'{first.first}, ' * bool(first.first)}{end}):{text}"
+        names, values = ", ".join(tables.values()), ", ".join(tables)
+        names, values = (names, values) if len(tables) == 1 else (f"({names})", f"zip({values}, strict=True)")
+        return f"for i, {names} in enumerate({values}{f', {first.first}' * bool(first.first)}):{text}"
 
-    def _value(self, hole: Hole, holes: dict[Unit, Hole], tables: list[str]) -> str | None:
-        """How the class spells it. None if it is a keyword argument at its default."""
-        values = {unit: x.value for unit, x in holes.items()}
-        if hole.turns and any(len(set(map(repr, turns))) > 1 for turns in values.values()):
-            table = self._spelt(
-                replace(hole, hint=f"{hole.hint.removesuffix('s')}s_by_block", default=NO_DEFAULT), values
-            )
-            if table.startswith("self."):
-                return f"{table}[i]"
-            name = unused(f"{hole.keyword or hole.hint}_by_block", [line.partition(" ")[0] for line in tables])
-            tables.append(f"{name} = {table}")
-            return f"{name}[i]"
-        values = {unit: value[0] if hole.turns else value for unit, value in values.items()}
-        return (
-            None if all(repr(value) == repr(hole.default) for value in values.values()) else self._spelt(hole, values)
-        )
+    def _value(self, hole: Hole, values: Values, tables: dict[str, str]) -> str | None:
+        """How the class spells it, or None for a keyword at its default. `tables` names what a loop goes through."""
+        if hole.in_loop and any(len(set(map(repr, turns))) > 1 for turns in values.values()):
+            table = self._spelt(Hole(f"{hole.hint}_by_block", None), values)
+            words = {x for row in self.rows for line in row.values() for x in re.findall(r"\w+", str(line[0]))}
+            name = "rate" if hole.hint.startswith("drop") else hole.hint
+            return tables.setdefault(table, unused(name, tables.values(), RESERVED, words, self.inputs))
+        values = {unit: value[0] if hole.in_loop else value for unit, value in values.items()}
+        return None if all(repr(x) == repr(hole.default) for x in values.values()) else self._spelt(hole, values)
 
     def _spelt(self, hole: Hole, values: Values) -> str:
         if len(set(map(repr, values.values()))) == 1:
             return literal(next(iter(values.values())))
         known = {f"self.{name}": x for name, x in self.fields.items() if values.keys() <= x.values.keys()}
         lengths = self._lengths(hole.hint) if hole.hint in _SIZES else {}
-        related = {
-            name: x.values for name, x in known.items() if x.hint == hole.hint or {x.hint, hole.hint} <= {*_SIZES}
-        }
-        halves = {name: x.values for name, x in known.items() if (x.hint, hole.hint) == ("kernel_size", "padding")}
-        if halves and all(
-            type(halves[min(halves)][u]) is int and halves[min(halves)][u] // 2 == x for u, x in values.items()
-        ):
-            return f"{min(halves)} // 2"
-        candidates = (related | lengths) if hole.hint == "features" and related else (lengths | related)
-        for form, factor in _forms(candidates, values, scaled=hole.hint in _SIZES):
-            if form in lengths:
-                self.lengths[form] = f"x.shape[{dict(height=1, width=2, tokens=1, channels=-1)[form]}]"
+        related = {name: x.values for name, x in known.items() if _kind(x.hint) == _kind(hole.hint)}
+        if hole.hint == "padding":
+            related |= {f"{n} // 2": _halves(x.values) for n, x in known.items() if x.hint == "kernel_size"}
+        for form, factor in _forms(lengths | related, values, scaled=hole.hint in _SIZES):
+            form = next(self.side) if form == "height" and lengths["height"] == lengths.get("width") else form
+            self.lengths |= {name: _LENGTHS[name] for name in form.split(" * ") if form in lengths}
             return factor.format(form)
         default = hole.default if hole.default is not NO_DEFAULT or len(values) == len(self.shapes) else None
         name = unused(hole.hint, self.fields, MODULE_NAMES)
@@ -152,7 +158,13 @@ class Class:
         ndim = len(next(iter(self.shapes.values())))
         axes = {4: {"height": 1, "width": 2}, 3: {"tokens": 1}}.get(ndim, {}) if hint == "size" else {}
         axes |= {"channels": -1} if ndim else {}
-        return {name: {unit: shape[axis] for unit, shape in self.shapes.items()} for name, axis in axes.items()}
+        found = {name: {unit: shape[axis] for unit, shape in self.shapes.items()} for name, axis in axes.items()}
+        found = {name: values for name, values in found.items() if all(type(x) is int for x in values.values())}
+        for a, b in ("height", "width"), ("tokens", "tokens"):
+            found |= (
+                {f"{a} * {b}": {x: found[a][x] * found[b][x] for x in self.shapes}} if {a, b} <= found.keys() else {}
+            )
+        return found
 
     def _read_batch(self) -> None:
         axis = next(n for n, x in enumerate(next(iter(self.shapes.values()))) if isinstance(x, Batch))
@@ -163,7 +175,11 @@ class Class:
     def _switch(self, members: set[Unit], rows: list[Row]) -> str:
         values = {unit: unit in members for unit in self.shapes}
         for name, x in self.fields.items():
-            if x.hint.startswith("has_") and len({x.values[unit] == on for unit, on in values.items()}) == 1:
+            if (
+                x.hint.startswith("has_")
+                and x.values.keys() == values.keys()
+                and len({x.values[unit] == on for unit, on in values.items()}) == 1
+            ):
                 return "not " * (x.values != values) + f"self.{name}"
         parts = [part for row in rows for part in next(iter(row.values()))]
         labels = [re.sub(r"_?\d+$", "", part.text) for part in parts if isinstance(part, Label)]
@@ -173,6 +189,15 @@ class Class:
         name = unused(f"has_{subject}", self.fields, MODULE_NAMES)
         self.fields[name] = _Field(name, values, False)
         return f"self.{name}"
+
+
+def _kind(hint: str) -> str:
+    """Fields of one kind may stand for each other."""
+    return "size" if hint in _SIZES else "has" if hint.startswith("has_") else hint
+
+
+def _halves(values: Values) -> Values:
+    return {unit: value // 2 if type(value) is int else None for unit, value in values.items()}
 
 
 def _forms(candidates: dict[str, Values], values: Values, scaled: bool) -> list[tuple[str, str]]:

@@ -61,10 +61,8 @@ def expression(step: Step) -> tuple[list[Any], int]:
         return [f"{word}(", *joined(argument(x, hint) for x in step.args), *keywords(step), ")"], ATOM
     if form == "method":
         if word == "astype":
-            return [
-                *argument(first, needs=ATOM),
-                f".astype({dict(float='float', bool='bool').get(rest[0], 'jnp.int32')})",
-            ], ATOM
+            kind = {"float": "float", "bool": "bool"}.get(rest[0], "jnp.int32")
+            return [*argument(first, needs=ATOM), f".astype({kind})"], ATOM
         given = joined(argument(x, hint) for x in (rest[0] if word in ("reshape", "transpose") and rest[0] else rest))
         return [*argument(first, needs=ATOM), f".{word}(", *given, *keywords(step), ")"], ATOM
     if form != "special":
@@ -74,9 +72,16 @@ def expression(step: Step) -> tuple[list[Any], int]:
     match word:
         case "index":
             return [*argument(first, needs=ATOM), "[", *(joined(map(argument, rest)) or ["..."]), "]"], ATOM
-        case "update":
+        case "update" | "accumulate":
             place = joined(map(argument, rest[1:])) or ["..."]
-            return [*argument(first, needs=ATOM), ".at[", *place, "].set(", *argument(rest[0]), ")"], ATOM
+            return [
+                *argument(first, needs=ATOM),
+                ".at[",
+                *place,
+                "].set(" if word == "update" else "].add(",
+                *argument(rest[0]),
+                ")",
+            ], ATOM
         case "either":
             return [*argument(rest[0], needs=2), " if ", *argument(first), " else ", *argument(rest[1], needs=2)], 1
         case "dict":

@@ -3,47 +3,45 @@
 import re
 from dataclasses import replace
 
-from jaxvision.convert.printing.text import Hole, Label, Line, template
+from jaxvision.convert.printing.text import Hole, Label, Line, Loop, template
 
 _LONGEST_BODY = 6
 
 
-def looped(lines: list[Line]) -> list[Line]:
+def looped(lines: list[Line], is_only: bool) -> list[Line]:
+    """Unless this is the only call of its class, even two turns that differ make a loop, as longer calls have."""
     result, start = [], 0
     while start < len(lines):
-        periods = (period for period in range(1, _LONGEST_BODY + 1) if start + 2 * period <= len(lines))
-        loops = (_loop(lines, start, period, place) for period in periods for place in (-1, -2, 0))
+        periods = range(1, _LONGEST_BODY + 1)
+        loops = (_loop(lines[start:], period, place, is_only) for period in periods for place in (-1, -2, 0))
         line, length = next(filter(None, loops), (lines[start], 1))
         result.append(line)
         start += length
     return result
 
 
-def _loop(lines: list[Line], start: int, period: int, place: int) -> tuple[Line, int] | None:
-    """The loop that begins here, and how many lines it stands for. It counts the number at `place` in each label."""
-    turns, first = [_turn(lines[start : start + period], place)], None
-    if turns[0] is None or not any(isinstance(part, Label) for part in lines[start]):
+def _loop(lines: list[Line], period: int, place: int, is_only: bool) -> tuple[Line, int] | None:
+    """The loop that these lines begin with, and how many it stands for. It counts the number at `place` in a label."""
+    opening = _turn(lines[:period], place)
+    if opening is None or not any(isinstance(part, Label) for part in lines[0]):
         return None
-    first, body = turns.pop()  # type: ignore[misc]
-    bodies = [body]
-    while (turn := _turn(lines[start + len(bodies) * period :][:period], place)) is not None:
-        if turn[0] != first + len(bodies) or template(turn[1]) != template(body):
+    first, bodies = opening[0], [opening[1]]
+    while (turn := _turn(lines[len(bodies) * period :][:period], place)) is not None:
+        if turn[0] != first + len(bodies) or template(turn[1]) != template(bodies[0]):
             break
         bodies.append(turn[1])
-    # Turns that differ read their values from tuples. One odd turn at the start is better left outside.
-    is_even = bodies[1:] == bodies[:-1]
-    if not is_even and (first or (len(bodies) > 2 and bodies[2:] == bodies[1:-1])):
-        bodies = bodies[: next(n for n, other in enumerate(bodies) if other != body)]
-    if len(bodies) < 2:
+    # A first turn that differs from all the others in more than a rate is better left outside.
+    odd, *rest = ([x for x in body if isinstance(x, Hole) and x.hint != "drop_path"] for body in bodies)
+    if not rest or (odd != rest[0] and rest[1:] == rest[:-1] and (is_only or len(rest) > 1)):
         return None
+    varying = sum(len(set(map(repr, same))) > 1 for same in zip(odd, *rest, strict=True))
+    if (period > 1 and (varying or (first and len(bodies) < 3))) or (is_only and varying > 2):
+        return None  # it would read worse than the lines do
     parts = (
-        replace(same[0], value=tuple(x.value for x in same), turns=len(bodies))
-        if isinstance(same[0], Hole)
-        else same[0]
+        replace(same[0], value=tuple(x.value for x in same), in_loop=True) if isinstance(same[0], Hole) else same[0]
         for same in zip(*bodies, strict=True)
     )
-    header = f"for i in range({f'{first}, ' * bool(first)}", Hole("depth", first + len(bodies)), "):"
-    return (*header, *parts), len(bodies) * period
+    return (Loop(first), Hole("depth", first + len(bodies)), *parts), len(bodies) * period
 
 
 def _turn(lines: list[Line], place: int) -> tuple[int, Line] | None:

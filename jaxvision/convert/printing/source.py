@@ -62,9 +62,10 @@ def print_source(model: Ported) -> tuple[str, Paths]:
 
     for units in _in_order(root):
         classes: list[Class] = []
-        for unit in units:
-            inputs, lines = Body(program, users, counts, unit).lines(taken)
-            call = unit, inputs, shape_of(unit.inputs[0]), looped(lines)
+        bodies = [Body(program, users, counts, unit) for unit in units]
+        for unit, body in zip(units, bodies, strict=True):
+            inputs, lines = body.lines(bodies, taken)
+            call = unit, inputs, shape_of(unit.inputs[0]), looped(lines, is_only=len(units) == 1)
             if not any(other.adopt(*call) for other in classes):
                 is_nameless = unit is root and unit.call.kind in ("Sequential", "Model")
                 taken.add(name := "Model" if is_nameless else class_name(unit.call.kind, taken))
@@ -80,8 +81,8 @@ def print_source(model: Ported) -> tuple[str, Paths]:
     blocks.append(
         'def load_variables() -> dict:\n    """What `Model().apply` takes."""\n    return variables_beside(__file__)'
     )
-    body = "\n\n\n".join(blocks)
-    lines = [part for line in f"{_header(model, body)}\n\n\n{body}".split("\n") for part in wrapped(line)]
+    code = "\n\n\n".join(blocks)
+    lines = [part for line in f"{_header(model, code)}\n\n\n{code}".split("\n") for part in wrapped(line)]
     return "\n".join(lines) + "\n", root.weights
 
 
@@ -151,7 +152,7 @@ def _verify(model: Ported, printed: nn.Module, leaves: dict[str, Any], paths: Pa
         return [jax.tree.leaves(x) for x in (theirs, (output, _moved(flatten_dict(moved, sep="/"), paths)))]
 
     for train in (False, True)[: 1 if model.program.untrainable else 2]:
-        found, wanted = jax.jit(partial(both, train=train), compiler_options=backend.once_options())(leaves, images)
+        found, wanted = backend.jit(partial(both, train=train))(leaves, images)
         error = max(
             relative_error(np.asarray(a, float), np.asarray(b, float)) for a, b in zip(found, wanted, strict=True)
         )

@@ -3,17 +3,28 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jaxvision.convert.printing.expressions import ATOM, argument, constructor, expression
-from jaxvision.convert.printing.text import RESERVED, Hole, Label, Line, Use, identifier, joined, literal, unused
+from jaxvision.convert.printing.text import (
+    RESERVED,
+    Hole,
+    Label,
+    Line,
+    Use,
+    identifier,
+    joined,
+    literal,
+    template,
+    unused,
+)
 from jaxvision.convert.printing.units import Unit
 from jaxvision.errors import InputError
 from jaxvision.ported.program import Program, Ref, Step, Var
 from jaxvision.ported.vocabulary import WORDS
 
 _LONGEST = 72  # characters of an expression that is made of several steps, numbers aside
-_ALONE = ("dropout", "drop_path", "jnp.roll", "jnp.pad")  # often in only some calls of a class, so on their own lines
 _SHORTCUTS = ("identity", "shortcut", "residual", "res")
 
 
@@ -25,6 +36,7 @@ class _Statement:
     binding: int = ATOM
     has_layer: bool = False
     alone: bool = False
+    key: Any = None
 
     @property
     def uses(self) -> list[Ref | str]:
@@ -42,12 +54,32 @@ class Body:
     statements: list[_Statement] = field(default_factory=list)
     labels: set[str] = field(default_factory=set)
 
-    def lines(self, taken: set[str]) -> tuple[list[str], list[Line]]:
-        """The names of its inputs, and its lines. `taken` are the names of classes."""
+    def __post_init__(self) -> None:
         for item in self.unit.items:
             self._child(item) if isinstance(item, Unit) else self._step(item, self.program.steps[item])
         self.statements.append(_Statement([], joined([Use(ref)] for ref in self.unit.outputs), alone=True))
-        return _named(self.unit.inputs, _joined(self.statements), RESERVED | taken)
+        seen: Counter[Line] = Counter()
+        for statement in self.statements:
+            form = template(tuple(Use if isinstance(part, Use) else part for part in statement.parts))
+            seen[form] += 1
+            statement.key = form, seen[form]
+
+    @cached_property
+    def links(self) -> set[tuple[Any, Any]]:
+        """Which statement reads which, in terms that other calls of the class share."""
+        makers = {target: statement.key for statement in self.statements for target in statement.targets}
+        return {(makers.get(ref), statement.key) for statement in self.statements for ref in statement.uses}
+
+    def lines(self, calls: list["Body"], taken: set[str]) -> tuple[list[str], list[Line]]:
+        """The names of its inputs, and its lines. `calls` are all of its class, and `taken` the names of classes.
+
+        Two statements are joined only if they would be in every call that has either, so that the calls stay alike.
+        """
+        keys = [{key for link in call.links for key in link} for call in calls]
+        common = {
+            x for x in self.links if all(x in c.links or k.isdisjoint(x) for c, k in zip(calls, keys, strict=True))
+        }
+        return _named(self.unit.inputs, _joined(self.statements, common), RESERVED | taken)
 
     def _label(self, path: str) -> str:
         name = re.sub(r"\W", "_", self.unit.relative(path), flags=re.ASCII) or "layer"
@@ -69,6 +101,8 @@ class Body:
 
     def _step(self, number: int, step: Step) -> None:
         targets: list[Ref | str] = [Ref(number, n) for n in range(self.counts.get(number, 0))] or [Ref(number)]
+        if step.args and isinstance(step.args[0], Var):
+            self._declare(step.args[0].path)
         if layer := self._layer(step):
             train = [", ", *argument(step.options["train"])] if step.word == "batch_norm" else []
             parts = [*layer, "(", *argument(step.args[0]), *train, ")"]
@@ -80,7 +114,7 @@ class Body:
             self._declare(var.path)
         parts, binding = expression(step)
         parts += ["[0]"] * (self.counts.get(number) == 1)
-        alone = step.word in _ALONE or number in self.counts
+        alone = number in self.counts or step.word in ("dropout", "drop_path")
         self.statements.append(_Statement(targets, parts, self._target(number), binding, alone=alone))
 
     def _layer(self, step: Step) -> list[Any] | None:
@@ -124,7 +158,7 @@ class Body:
         self.statements.append(_Statement([path], parts, label, alone=True))
 
 
-def _joined(statements: list[_Statement]) -> list[_Statement]:
+def _joined(statements: list[_Statement], links: set[tuple[Any, Any]]) -> list[_Statement]:
     """A value that is read once moves into its reader, where that stays short and hides no name and no layer."""
     reads = Counter(ref for statement in statements for ref in statement.uses)
     movable: dict[Ref | str, _Statement] = {}
@@ -132,7 +166,11 @@ def _joined(statements: list[_Statement]) -> list[_Statement]:
     for statement in statements:
         for place, part in reversed(list(enumerate(statement.parts))):
             source = movable.get(part.ref) if isinstance(part, Use) and not statement.alone else None
-            if source is None or (source.name and statement.name and source.name != statement.name):
+            if (
+                source is None
+                or (source.key, statement.key) not in links
+                or (source.name and statement.name and source.name != statement.name)
+            ):
                 continue
             is_plain = not source.has_layer or (not statement.has_layer and len(statement.uses) == 1)
             if is_plain and _length(source.parts) + _length(statement.parts) <= _LONGEST:

@@ -4,9 +4,10 @@ import builtins
 import keyword
 import math
 import re
+import textwrap
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import flax.linen as nn
@@ -30,7 +31,7 @@ class Hole:
     value: Any
     keyword: str = ""  # if it is a keyword argument
     default: Any = NO_DEFAULT  # at which such an argument is left out
-    turns: int = 0  # of the loop that it lies in. Then `value` has an item for each.
+    in_loop: bool = False  # then `value` has an item for each turn
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Label:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Starts a line that is a loop. A hole for its end follows, and then its body."""
+
+    first: int
+
+
+@dataclass(frozen=True)
 class Use:
     """A value, in a place where an expression that binds less tightly than `needs` takes brackets."""
 
@@ -48,7 +56,7 @@ class Use:
     needs: int = 0
 
 
-Line = tuple[Any, ...]  # text, and the three above
+Line = tuple[Any, ...]  # text, and the four above
 
 
 def template(line: Line) -> Line:
@@ -66,8 +74,10 @@ def literal(value: Any) -> str:
         return "-" * (value < 0) + f"jnp.{abs(value)}"
     if isinstance(value, str) and re.fullmatch(r"[\w .,>/-]*", value, re.ASCII):
         return f'"{value}"'
+    if isinstance(value, float) and 1e-3 < value < 1 and len(repr(value)) > 12 and round(value**-2) ** -0.5 == value:
+        return f"({round(value**-2)}**-0.5)"
     assert isinstance(value, str | int | float | None)
-    return ascii(value)
+    return ascii(value).replace("e-0", "e-") if isinstance(value, float) else ascii(value)
 
 
 def identifier(text: str, fallback: str) -> str:
@@ -82,7 +92,7 @@ def unused(name: str, *taken: Container[str]) -> str:
 
 
 def wrapped(line: str) -> list[str]:
-    """Breaks a long line inside its widest brackets, with as many items to a line as fit."""
+    """Breaks a long line inside its widest brackets."""
     if len(line) <= WIDTH:
         return [line]
     depth, groups, commas = 0, list[list[int]](), list[int]()
@@ -96,11 +106,14 @@ def wrapped(line: str) -> list[str]:
     if not groups:
         return [line]
     marks, indent = max(groups, key=lambda marks: marks[-1] - marks[0]), line[: len(line) - len(line.lstrip())]
-    rows = [""]
-    for start, end in zip(marks, marks[1:], strict=False):
-        item = line[start + 1 : end + (end != marks[-1])]
-        rows[-1:] = (
-            [rows[-1] + item] if len(indent + rows[-1] + item) + 4 <= WIDTH or not rows[-1] else [rows[-1], item]
+    items = [line[start + 1 : end].strip() for start, end in pairwise(marks)]
+    rows = [", ".join(items)]
+    if len(items) > 1 and len(indent + rows[0]) + 4 > WIDTH:
+        are_numbers = all(re.fullmatch(r"[\w.-]*", item) for item in items)
+        rows = (
+            textwrap.wrap(rows[0], WIDTH - len(indent) - 4, break_on_hyphens=False)
+            if are_numbers
+            else [f"{x}," for x in items if x]
         )
     inner = [part for row in rows for part in wrapped(f"{indent}    {row.strip()}")]
     return [line[: marks[0] + 1], *inner, *wrapped(indent + line[marks[-1] :])]

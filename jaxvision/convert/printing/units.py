@@ -30,7 +30,8 @@ class Unit:
     def relative(self, path: str) -> str:
         """A module's or a variable's path from here, as one name."""
         own, parts = self.call.path.partition("@")[0].split("."), re.split("[./]", path.partition("@")[0])
-        return "_".join(parts[len(own) :] if parts[: len(own)] == own else parts)
+        shared = next((n for n, (a, b) in enumerate(zip(own, parts, strict=False)) if a != b), len(own))
+        return "_".join(parts[shared:] or parts[-1:])
 
 
 def users_of(program: Program) -> dict[Ref | Var, list[int]]:

@@ -100,8 +100,15 @@ def _stages(program: Program, depth: int = 1) -> dict[str, int]:
     ):  # or `--freeze body` would miss it
         before = max((cut for cut in cuts if weighted[-1] <= cut < end), default=0)
         stages |= {"pre_logits" if "pre_head" in stages else "pre_head": before} if before else {}
-    # A single child that holds the whole body, down to its pooling, would leave nothing to freeze or to explain.
-    (only, *others) = {child(n) for n in weighted} or {""}
-    pools = any(steps[n].word in ("mean", "index") and child(n) == only for n in range(max(weighted, default=0), end))
-    is_wrapper = program.classes and only and not others and pools and len(steps[weighted[-1]].scope) > depth
-    return _stages(program, depth + 1) if is_wrapper else stages
+    # A wrapper's only child would leave nothing to choose when freezing or explaining, so its own children count.
+    children = {steps[n].scope[:depth] for n in weighted}
+    if len(children) != 1 or not program.classes or any(len(steps[n].scope) <= depth for n in weighted[-1:]):
+        return stages
+    only = children.pop()[-1]
+    if only.kind == "Sequential" and not any(
+        steps[n].word == "mean" and child(n) == only.path for n in range(weighted[-1], end)
+    ):
+        return stages
+    inner = _stages(program, depth + 1)
+    names = {number: name for name, number in (inner | stages).items()}
+    return {names[number]: number for number in sorted(names)}

@@ -85,6 +85,9 @@ class Builder:
     def value(self, x: Operand) -> Value:
         if isinstance(x, Value):
             return x
+        if (sizes := self.sizes(x.shape)) != tuple(x.shape):  # the same for every image, since it was only expanded
+            one = x[tuple(slice(1 if isinstance(size, Batch) else None) for size in sizes)]
+            return Value(self.emit("jnp.broadcast_to", self.plain(one), sizes), tuple(x.shape), natural(x.ndim))
         owner = self.scope[-1].path.partition("@")[0] if self.scope else ""
         name = {"float": "table", "int32": "indices", "bool": "mask"}[kind_of(x.dtype)]
         return Value(self.tensors.constant(x, owner, name), tuple(x.shape), natural(x.ndim))
@@ -115,12 +118,13 @@ class Builder:
 
     def origin(self, ref: Any) -> Any:
         """What was reshaped to give this."""
-        return self._reshaped.get(ref, (ref,))[0]
+        return self.origin(self._reshaped[ref][0]) if ref in self._reshaped else ref
 
     def reshaped(self, ref: Ref | Var, old: Shape, new: Shape) -> Ref | Var:
         if old == new:
             return ref
-        ref, old = self._reshaped.get(ref, (ref, old))
+        if ref in self._reshaped and (self.steps[ref.step].scope == self.scope or self.steps[ref.step].word == "index"):  # type: ignore[union-attr]
+            ref, old = self._reshaped[ref]  # two become one, but a block's last stays, so that blocks stay alike
         if old == new:
             return ref
         index = _only_ones_differ(old, new)
@@ -136,7 +140,10 @@ class Builder:
         x, shape = self.value(x), tuple(shape)
         if shape == x.shape:
             return x
-        groups = sorted(_groups(x.shape, shape), key=lambda group: min(map(x.order.index, group[0])))
+        # Mixed axes go where the last of them lay, which keeps the channels last. The batch stays first.
+        groups = sorted(
+            _groups(x.shape, shape), key=lambda group: (x.order[0] not in group[0], max(map(x.order.index, group[0])))
+        )
         before = [dim for dims, _ in groups for dim in dims]
         after = [dim for _, dims in groups for dim in dims]
         ref = self.laid(x)

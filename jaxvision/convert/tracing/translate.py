@@ -124,7 +124,9 @@ class _Walk:
         if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace not in ("aten", "prims"):
             raise self._refusal(node, "a custom operator")
         is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-        is_batched = any(g.sizes(x.shape) != tuple(x.shape) for x in outs if x is not None)
+        is_batched = name_of(node) != "expand" and any(
+            g.sizes(x.shape) != tuple(x.shape) for x in outs if x is not None
+        )
         if not (is_random or is_batched or any(isinstance(x, Value) for x in tree_leaves((args, kwargs)))):
             with Widened():  # a constant. The copy keeps an in-place operator from changing what others have read
                 args = (args[0].clone(), *args[1:]) if _is_in_place(node) else args
@@ -137,7 +139,7 @@ class _Walk:
                 raise NotImplementedError
             return translator(g, *by_schema(node.target, args, kwargs))
         except NotImplementedError as lack:
-            if is_random or (parts := _decomposed(node, given)) is None:
+            if is_random or str(lack) or (parts := _decomposed(node, given)) is None:
                 raise self._refusal(node, str(lack)) from None
             operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Value | torch.Tensor)]
             return _Walk(g, parts, outer=self.outer or node).run(operands)

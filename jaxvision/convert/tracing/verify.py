@@ -25,7 +25,7 @@ from jaxvision.ported.model import Ported
 from jaxvision.store.tensors import is_float, on_device
 
 TOLERANCE = 1e-4  # in float32
-TOLERANCE_64 = 1e-6  # some of PyTorch's float64 kernels hold float32 constants
+TOLERANCE_64 = 1e-6  # most agree to 1e-12, but a deep network with random weights can amplify rounding
 LEAST_SPREAD = 10  # times the tolerance, between the outputs for different images; with less, agreement proves nothing
 ENDINGS = {"": lambda x: x, "softmax": jax.nn.softmax, "log_softmax": jax.nn.log_softmax, "sigmoid": jax.nn.sigmoid}
 
@@ -85,7 +85,7 @@ def predictor(model: Ported, ending: str) -> Callable[[Any, torch.Tensor, list[n
     return compare
 
 
-def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str, train: bool = True) -> Finding:
+def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str) -> Finding:
     """One step in float64: outputs, the gradients of a random mixture of them, and the new running statistics.
 
     The batch has another size than in `predictor`. The module is left in float64.
@@ -95,17 +95,22 @@ def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str,
         tensor.data = tensor.data.double() if tensor.is_floating_point() else tensor.data
     statistics = {path: x.numpy().copy() for path, x in tensors.sources.items() if path.startswith("batch_stats/")}
     trained = {path: x for path, x in tensors.sources.items() if path.startswith("params/") and x.requires_grad}
-    probe.module.train(train)
+    probe.module.train()
+    before = _memory(probe.module)
     try:
         with Widened(), _FixedDraws():
             outputs = [_last(x) for x in flattened(probe(images.requires_grad_()))[0]]
-            mixtures = [torch.randn(x.shape, generator=torch.Generator().manual_seed(0)) for x in outputs]
-            total: Any = sum(((x * m).sum() for x, m in zip(outputs, mixtures, strict=True)), images.sum() * 0)
+        random = np.random.default_rng(0)
+        mixtures = [random.standard_normal(x.shape) for x in outputs]
+        total = sum(((x * torch.tensor(m)).sum() for x, m in zip(outputs, mixtures, strict=True)), images.sum() * 0)
         grads = torch.autograd.grad(total, [images, *trained.values()], materialize_grads=True)
+        remembered = _remembered(probe, images, before)
     except Exception as error:  # a user's forward pass may raise anything
         raise InputError(f"Its training step fails on the CPU in float64 ({error!s:.200}).") from error
     finally:
         probe.module.eval()
+    if remembered:
+        raise InputError(f"In training it changes {remembered} as it runs, which only BatchNorm may do.")
     arrays = {path: x for path, x in tensors.arrays().items() if not path.startswith("unused/")}
     theirs = {f"output {n}": x.detach().numpy() for n, x in enumerate(outputs)} | {"images": _last(grads[0]).numpy()}
     theirs |= {path: g.numpy().transpose(tensors.table[path].axes) for path, g in zip(trained, grads[1:], strict=True)}
@@ -113,16 +118,16 @@ def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str,
     arrays |= statistics
 
     def objective(params: Any, x: Any, others: Any) -> tuple[Any, dict[str, Any]]:
-        call = partial(model.apply, train=train, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)})
+        call = partial(model.apply, train=True, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)})
         with fixed_draws():
             output, moved = call(unflatten_dict(params | others, sep="/"), x)
         ours = jax.tree.leaves(ENDINGS[ending](output))
         found = {f"output {n}": y for n, y in enumerate(ours)} | flatten_dict(moved, sep="/")
-        return sum(jnp.vdot(y, m.numpy()) for y, m in zip(ours, mixtures, strict=True) if y.shape == m.shape), found
+        return sum(jnp.vdot(y, m) for y, m in zip(ours, mixtures, strict=True) if y.shape == m.shape), found
 
     with jax.enable_x64(True):
         params = {path: arrays.pop(path) for path in trained}
-        step = jax.jit(jax.grad(objective, (0, 1), has_aux=True), compiler_options=backend.once_options())
+        step = backend.jit(jax.grad(objective, (0, 1), has_aux=True))
         (gradients, by_images), ours = step(params, _last(images.detach()).numpy(), arrays)
     ours |= gradients | {"images": by_images}
     largest = max((magnitude(theirs[path]) for path in trained), default=0)
@@ -139,8 +144,33 @@ def compare_training(probe: Probe, tensors: Tensors, model: Ported, ending: str,
     return Finding(errors[worst], spread, kinds.get(worst.partition("/")[0], "its output").format(key))
 
 
+def _memory(module: torch.nn.Module) -> dict[str, Any]:
+    """All that a forward pass might change for the next one, but for BatchNorm's statistics."""
+    found: dict[str, Any] = {key: x._version for key, x in module.named_parameters()}
+    for path, part in module.named_modules():
+        own = {name: x for name, x in vars(part).items() if isinstance(x, int | float)}
+        own |= {name: x.detach().double().numpy().tobytes() for name, x in part.named_buffers(recurse=False)}
+        statistics = ("running_mean", "running_var", "num_batches_tracked") if hasattr(part, "momentum") else ()
+        found |= {f"{path}.{name}".lstrip("."): x for name, x in own.items() if name not in statistics}
+    return found
+
+
+def _remembered(probe: Probe, images: torch.Tensor, before: dict[str, Any]) -> str | None:
+    """The name of something that changes with every step. What only notes the batch's shape changes just once."""
+    once = _memory(probe.module)
+    if once == before:
+        return None
+    statistics = {key: x.clone() for key, x in probe.module.named_buffers() if "running_" in key}
+    with Widened(), torch.no_grad():
+        probe(2 * images)
+        twice = _memory(probe.module)
+        for key, value in statistics.items():
+            probe.module.get_buffer(key).copy_(value)
+    return next((key for key in twice if twice[key] != once.get(key) and once.get(key) != before.get(key)), None)
+
+
 class _FixedDraws(TorchDispatchMode):
-    """Every kind of dropout ends in an operator that draws a mask. This keeps every value, so only the scaling shows."""
+    """Every kind of dropout ends in an operator that draws a mask. This keeps every value, and the scaling."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func._opname.removesuffix("_").removesuffix("_like")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -16,10 +17,16 @@ class Widened(TorchFunctionMode):
         before = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
-            func = torch.Tensor.double if func is torch.Tensor.float else func
+            func = {torch.Tensor.float: torch.Tensor.double, F.hardsigmoid: _hard_sigmoid}.get(func, func)
             return func(*tree_map(_wide, tuple(args)), **tree_map(_wide, dict(kwargs or {})))
         finally:
             torch.set_default_dtype(before)
+
+
+def _hard_sigmoid(x: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+    """PyTorch's own multiplies its gradient by a float32 sixth."""
+    y = F.relu6(x + 3) / 6
+    return x.copy_(y) if inplace else y
 
 
 def _wide(x: Any) -> Any:

@@ -55,11 +55,24 @@ GROUPS = {
         *(f(4 * x) for f in (F.relu, F.relu6, F.silu, F.mish, F.hardswish, F.selu, F.elu, F.gelu, F.logsigmoid)),
         *(f(4 * x) for f in (F.hardtanh, F.leaky_relu, F.softplus, torch.sigmoid, F.celu, F.softsign, F.hardshrink)),
         *(F.gelu(x, approximate="tanh"), F.prelu(x, torch.arange(4.0) / 5), F.softplus(9 * x, 2, 5), F.glu(x, 1)),
-        *(nn.ReLU6()(4 * x), x.clamp(-0.5, 0.5), x.clip(max=0), x.clamp_min(0.1), x.clamp_max(x.mean(1, True))),
+        *(
+            nn.ReLU6()(4 * x),
+            F.hardsigmoid(4 * x),
+            x.clamp(-0.5, 0.5),
+            x.clip(max=0),
+            x.clamp_min(0.1),
+            x.clamp_max(x.mean(1, True)),
+        ),
     ],
     "binary": lambda x: [
         *(x.add(x[:, :1], alpha=2), x - x[:, 0, :1, None], 1 - x, x * x[..., :1], x / (x.abs() + 1), 2**x, x**3),
-        *(x // 0.7, x % 0.7, x.div(0.3, rounding_mode="trunc"), torch.addcmul(x, x, x, value=2), x.atan2(x + 1)),
+        *(
+            x.detach() // 0.7,
+            x % 0.7,
+            x.div(0.3, rounding_mode="trunc"),
+            torch.addcmul(x, x, x, value=2),
+            x.atan2(x + 1),
+        ),
         *(x.maximum(-x), x.minimum(-x), x.max(2 * x), x.min(2 * x), x.masked_fill(x > 0, 2), x.where(x < 0, 1 / x)),
         *((x > 0) & ~(x >= 1) | (x <= -1), (x == 0).logical_not().logical_and(x != 1).logical_or(x < 0).float()),
         *((x > 0).type_as(x).long(), (x > 0).bitwise_and(x < 1).bitwise_or(x < -1), aten._to_copy(x)),
@@ -85,7 +98,7 @@ GROUPS = {
         *(x[:, 1:3, ::2, -1], x[:, PLACES], x[:, :, PLACES, PLACES], x.index_select(2, PLACES), x.unfold(2, 3, 2)),
         *(x.gather(1, x.argmax(1, True)), F.one_hot(x.argmin(1), 4), F.embedding(x.argmax(1), torch.eye(4))),
         *(x.slice_scatter(x[:, :2], 1, 2), x.select_scatter(x[:, 0], 1, 3), aten._unsafe_index(x, [None, PLACES])),
-        *(x[:, torch.tensor([True, False, True, False])], F.unfold(x, 3, padding=1), *written(x)),
+        *(F.unfold(x, 3, padding=1), *written(x)),
         F.fold(F.unfold(x, 3, padding=1, stride=2), (7, 6), 3, padding=1, stride=2),
     ],
     "reductions": lambda x: [
@@ -149,7 +162,13 @@ class Weighted(nn.Module):
         outputs += [self.attention(rows(x), rows(x), rows(x), need_weights=need)[0] for need in (False, True)]
         if not self.training:
             return outputs, x
-        noises = [torch.rand_like(x), torch.randn_like(x), torch.rand(x.shape), torch.randn(6), x.bernoulli(0.3)]
+        noises = [
+            torch.rand_like(x),
+            torch.randn_like(x),
+            torch.rand(x.shape),
+            torch.randn(6),
+            x.detach().bernoulli(0.3),
+        ]
         noises += [x.new_empty(len(x), 1, 1, 1).bernoulli_(0.8).div_(0.8), torch.empty(6).uniform_(2, 3)]
         return outputs, [x * noise for noise in (*noises, torch.empty(6).normal_(1, 2))]
 
@@ -170,17 +189,11 @@ def test_operators_match(name):
     assert_ported(build(name))
 
 
-def test_hardsigmoid_matches_as_far_as_pytorchs_float32_sixth_allows():
-    assert (
-        port_module(Function(lambda x: F.hardsigmoid(4 * x)), torch.zeros(0, *SHAPE)).findings["training"].error < 1e-7
-    )
-
-
 def test_every_operator_in_the_table_is_tried():
     graphs = [capture(build(name), SHAPE, lambda x: x, training=True).root for name in (*GROUPS, "weighted")]
     nodes = [node for root in graphs for part in root.modules() for node in getattr(part, "graph", root.graph).nodes]
     seen = {name_of(node) + end for node in nodes for end in ("", f".{getattr(node.target, '_overloadname', '')}")}
-    assert OPERATORS.keys() - seen == {"hardsigmoid"}
+    assert OPERATORS.keys() - seen == set()
 
 
 MOVES = {

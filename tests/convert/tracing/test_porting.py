@@ -121,6 +121,11 @@ def test_what_cannot_be_ported_is_refused_with_its_place(function, cause):
         jv.from_torch(nn.Sequential(Around(function)), example=SMALL)
 
 
+def warming(module, x):
+    module.steps += module.training
+    return x * (module.steps < 1000)
+
+
 def hooked():
     module = Around(lambda _, x: x)
     module.conv.weight.register_hook(lambda g: 2 * g)
@@ -131,6 +136,8 @@ def hooked():
     ("build", "cause"),
     [
         (lambda: Around(lambda _, x: Halved.apply(x)), "gradient.* differs"),
+        (lambda: Around(warming, steps=0), "changes steps"),
+        (lambda: Around(lambda m, x: m.norm(Halved.apply(x)), norm=nn.BatchNorm2d(4)), "gradient.* differs"),
         (hooked, "gradient of conv.weight differs"),
         (lambda: Around(lambda m, x: x * (random.random() if m.training else 1)), "Python's or NumPy's"),
         (lambda: Around(lambda m, x: m.norm(x), norm=nn.BatchNorm2d(4, momentum=None)), "In training mode"),

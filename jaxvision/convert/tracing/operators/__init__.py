@@ -1,7 +1,7 @@
 """The table of PyTorch's operators, by their names in ATen without the mark of an in-place form.
 
 Each takes the builder and then the arguments of its schema, with the defaults filled in. It raises
-`NotImplementedError` for a form that it lacks, and PyTorch is then asked to decompose that into other operators.
+`NotImplementedError` for a form that it lacks. That is refused if the error names it, and else PyTorch decomposes it.
 """
 
 from collections.abc import Callable

@@ -54,33 +54,25 @@ def _take(g: Builder, x: Operand, dim: int, indices: Operand) -> Value:
     return g.call("jnp.take", g.laid(x), g.plain(indices), axis=x.axis(dim), order=tuple(order))
 
 
-def _indices(g: Builder, indices: Sequence[Operand | None]) -> tuple[Any, ...]:
-    """A constant mask stands for the places where it is true."""
-    parts: list[Any] = []
-    for index, given in zip(indices, g.given[1], strict=True):
-        if given is not None and given.dtype == torch.bool and not isinstance(index, torch.Tensor):
-            raise NotImplementedError("a mask that depends on the data. torch.where does the same with fixed shapes")
-        parts += index.nonzero().unbind(1) if given is not None and given.dtype == torch.bool else [index]  # type: ignore[union-attr]
-    return tuple(parts)
+def _indices(g: Builder, indices: Sequence[Operand | None]) -> list[Any]:
+    if any(index is not None and index.dtype == torch.bool for index in g.given[1]):
+        raise NotImplementedError("a mask, in whose place torch.where keeps the shapes fixed")
+    return [_ALL if index is None else g.plain(index) for index in indices]
 
 
 def _index(g: Builder, x: Operand, indices: Sequence[Operand | None]) -> Value:
-    parts = _indices(g, indices)
-    if len(dims := [dim for dim, part in enumerate(parts) if part is not None]) == 1:
-        return _take(g, x, dims[0], parts[dims[0]])
-    index = (_ALL if part is None else g.plain(part) for part in parts)
-    return g.call("index", g.plain(x), *index, order=natural(g.out.ndim))
+    match [(dim, index) for dim, index in enumerate(indices) if index is not None]:
+        case [(dim, index)]:
+            return _take(g, x, dim, index)
+    return g.call("index", g.plain(x), *_indices(g, indices), order=natural(g.out.ndim))
 
 
-def _index_put(g: Builder, x: Operand, indices: Sequence[Operand | None], values: Operand, accumulate: bool) -> Value:
-    if accumulate:
-        raise NotImplementedError("accumulate=True")
-    if len(indices) == 1 and indices[0] is not None and g.given[1][0].dtype == torch.bool and not values.ndim:
-        return g.each(
-            "jnp.where", g.view(indices[0], (*indices[0].shape, *[1] * (x.ndim - indices[0].ndim))), values, x
-        )
-    index = (_ALL if part is None else g.plain(part) for part in _indices(g, indices))
-    return g.call("update", g.plain(x), g.plain(values), *index, order=natural(x.ndim))
+def _index_put(g: Builder, x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool) -> Value:
+    if len(indices) == 1 and not accumulate and g.given[1][0].dtype == torch.bool and not values.ndim:
+        mask = g.view(indices[0], (*indices[0].shape, *[1] * (x.ndim - indices[0].ndim)))
+        return g.each("jnp.where", mask, values, x)
+    word = "accumulate" if accumulate else "update"
+    return g.call(word, g.plain(x), g.plain(values), *_indices(g, indices), order=natural(x.ndim))
 
 
 def _gather(g: Builder, x: Operand, dim: int, indices: Operand, *_: Any) -> Value:

@@ -200,6 +200,8 @@ def _resize(method: str, antialias: bool = False) -> Callable[..., Value]:
 
 def _attention(g: Builder, q: Operand, k: Operand, v: Operand, mask: Any, rate: float, *rest: Any) -> Value:
     (causal, scale, *_), out = rest, g.out
+    if isinstance(mask, torch.Tensor) and mask.dtype == torch.bool and mask.all():
+        mask = None  # transformers passes one that hides nothing
     if causal:
         mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril()
 
