@@ -1,12 +1,12 @@
 """How far two arrays lie apart."""
 
 import math
+from typing import Any
 
 import numpy as np
-from jax.typing import ArrayLike
 
 
-def relative_error(ours: ArrayLike, reference: ArrayLike, largest: float = 0.0, floor: float = 1e-10) -> float:
+def relative_error(ours: Any, reference: Any, largest: float = 0.0, floor: float = 1e-10) -> float:
     """`max|ours - reference| / max|reference|`. Infinite if the shapes differ or a value is not finite.
 
     A reference below `floor` times `largest`, the largest tensor of its kind, is rounding noise: it is judged against

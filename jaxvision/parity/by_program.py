@@ -48,9 +48,9 @@ class Source(Twins):
             module, images = self.torch_side(np.float32, train=False)
             logits = torch.tensor(np.asarray(jax.jit(self.model.apply)(*self.flax_side(np.float32))))
             theirs = output_of(module, images).detach()
-            errors = [relative_error(form, theirs) for form in as_returned(logits)]
-            names = ["", "sigmoid"] if len(errors) == 2 else ["", "log_softmax", "softmax"]
-            self.ending = names[int(np.argmin(errors))]
+            gaps = [relative_error(form, theirs) for form in as_returned(logits)]
+            names = ["", "sigmoid"] if len(gaps) == 2 else ["", "log_softmax", "softmax"]
+            self.ending = names[int(np.argmin(gaps))]
         stages, errors = super().run(dtype, train, gradients)
         hidden = [error for name, error in errors.items() if name not in stages]  # these count for the last row
         return stages, errors | ({"head": max(errors["head"], *hidden)} if hidden else {})

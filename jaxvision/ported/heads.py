@@ -1,5 +1,6 @@
 """Finding a classifier's head among its steps, and giving it a new one."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -56,11 +57,10 @@ def with_new_head(program: Program, variables: Any, classes: int) -> tuple[Progr
             steps[number] = replace(step, args=(step.args[0], shape))
     leaves = flatten_dict(dict(variables), sep="/")
     for number in heads:
-        kernel, *bias = (var.path for var in steps[number].operands(Var))  # type: ignore[assignment]
-        *window, inputs, _ = tensors[kernel].shape
-        blank = jax.numpy.zeros(inputs * (window[0] * window[1] if window else 1))
+        paths = [x.path for x in steps[number].args[1:] if x is not None]
+        blank = jax.numpy.zeros(math.prod(tensors[paths[0]].shape[:-1]))
         new = Dense(classes).init(jax.random.key(number), blank)["params"]
-        for path, value in zip([kernel, *bias], (new["kernel"], new["bias"]), strict=False):
+        for path, value in zip(paths, (new["kernel"], new["bias"]), strict=False):
             tensors[path] = tensors[path]._replace(shape=(*tensors[path].shape[:-1], classes), frozen=False)
             leaves[path] = value.reshape(tensors[path].shape)
     changed = replace(program, tensors=tensors, steps=tuple(steps), stages=stages, classes=classes, heads=heads)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -127,12 +128,13 @@ def _take_steps(
     known: Values, numbers: Sequence[int], train: bool, moves_statistics: bool, model: Ported
 ) -> tuple[dict[int, Any], dict[str, Array]]:
     """The results of these steps, and the running statistics that they changed."""
-    values, statistics, images = dict(known), {}, known[IMAGES.step]
+    values, statistics, images = dict(known), dict[str, Array](), known[IMAGES.step]
+    shortened = () if model.observed else model.program.first_token_only
     for number in numbers:
         step = model.program.steps[number]
         switch = moves_statistics if step.word == "batch_norm" else train
         call = step.mapped(partial(_read, values, train=switch))
-        result = _call(call, model)
+        result = _call(_on_first_token(call) if number in shortened else call, model)
         if step.word == "batch_norm":
             result, *moved = result
             if call.options["train"]:
@@ -155,6 +157,13 @@ def _read(values: Values, leaf: Any, train: bool = False) -> Any:
     if isinstance(leaf, Ref):
         return values[leaf.step] if leaf.part is None else values[leaf.step][leaf.part]
     return values[leaf.path] if isinstance(leaf, Var) else leaf
+
+
+def _on_first_token(step: Step) -> Step:
+    arrays = step.args[: 1 if WORDS[step.word].layer else 2]
+    if max(map(jnp.ndim, arrays)) != 3:
+        return step
+    return replace(step, args=(*(x[..., :1, :] if jnp.ndim(x) > 1 else x for x in arrays), *step.args[len(arrays) :]))
 
 
 def _call(step: Step, model: Ported) -> Any:

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+_BY_TOKEN = ("dense", "layer_norm", "add", "multiply", "gelu", "nn.gelu", "relu", "dropout", "drop_path")
+_FIRST = slice(None), 0
 COLLECTIONS = ("params", "batch_stats", "buffers", "unused")
 
 
@@ -95,6 +97,17 @@ class Program:
     def varying(self) -> frozenset[int]:
         """The steps that depend on the images."""
         return frozenset(downstream(self.steps, {0}))
+
+    @cached_property
+    def first_token_only(self) -> frozenset[int]:
+        """The steps that treat each token alone, and of whose result only the class token is ever read."""
+        found, whole = set(), {len(self.steps) - 1}
+        for number, step in reversed(list(enumerate(self.steps))):
+            if number not in whole and step.word in _BY_TOKEN and number in self.varying:
+                found.add(number)
+            elif step.word != "index" or step.args[1:] not in (_FIRST, (*_FIRST, slice(None))):
+                whole |= {ref.step for ref in step.operands(Ref)}
+        return frozenset(found)
 
     @cached_property
     def _text(self) -> str:

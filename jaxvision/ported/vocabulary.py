@@ -26,6 +26,7 @@ def _pad(x: Any, widths: Any, mode: str = "constant", constant_values: float = 0
     return jnp.pad(x, widths, constant_values=constant_values) if mode == "constant" else jnp.pad(x, widths, mode)
 
 
+_KINDS: dict[str, Any] = {"float": float, "int32": jnp.int32, "bool": bool}
 _OPERATORS = {
     "add": "+",
     "subtract": "-",
@@ -64,7 +65,7 @@ WORDS: dict[str, Word] = {
     **_named("jnp.", jnp, "take take_along_axis full arange"),
     **_named("", jnp, "reshape transpose mean sum prod max min var cumsum argmax argmin any all", "method"),
     "jnp.pad": Word(_pad),
-    "astype": Word(lambda x, kind: jnp.astype(x, {"float": float, "int32": jnp.int32, "bool": bool}[kind]), "method"),
+    "astype": Word(lambda x, kind: jnp.astype(x, _KINDS[kind]), "method"),
     **{name: Word(getattr(jnp, name), symbol) for name, symbol in _OPERATORS.items()},
     # Python's
     "index": Word(lambda x, *index: jnp.asarray(x)[index], "special"),

@@ -51,7 +51,9 @@ def divide(model: Any, config: Resolved) -> Stages:
     return Stages(frozen, rates, cut, (*model.fixed, *(path for name in frozen for path in parts[name])))
 
 
-def up_to(stage: str, forward: Callable[[Variables, Array], Array]) -> Callable[[Variables, Array], Array]:
+def up_to(
+    model: Network, stage: str, forward: Callable[[Variables, Array], Array]
+) -> Callable[[Variables, Array], Array]:
     """`forward`, returning the output of `stage`. The compiler drops what comes after it."""
 
     def front(variables: Variables, images: Array) -> Array:
@@ -63,7 +65,8 @@ def up_to(stage: str, forward: Callable[[Variables, Array], Array]) -> Callable[
 
         with replace_stage(stage, note):
             forward(variables, images)
-        return seen[0]
+        # A transformer's last block may have computed only the token that its head reads.
+        return jnp.broadcast_to(seen[0], (len(images), *stage_shapes(model)[stage].shape[1:]))
 
     return front
 

@@ -67,7 +67,7 @@ def with_features(inputs: Inputs, plan: Plan, devices: Devices, variables: Varia
     kinds, features = dict.fromkeys(inputs.splits, plan.preprocess) | {"train": plan.transport}, dict[str, Rows]()
     for preprocess in dict.fromkeys(kinds.values()):
         images = {name: rows for name, rows in inputs.splits.items() if kinds[name] == preprocess}
-        front = up_to(inputs.cut, forward_function(plan.model, "__call__", preprocess))
+        front = up_to(plan.model, inputs.cut, forward_function(plan.model, "__call__", preprocess))
         counts, row = map(len, images.values()), next(iter(images.values())).shape[1:]
         sweep = Sweep(lambda v, x, _, f=front: f(v, x), devices, variables, counts, row, np.uint8, preprocess.size)
         features |= {name: sweep(variables, rows, plan.data.split(name).labels) for name, rows in images.items()}

@@ -19,8 +19,9 @@ from jaxvision.layers import (
     max_pool,
     relu,
 )
-from jaxvision.layers.lowerings import batch_last, convolution, im2col, winograd
+from jaxvision.layers.lowerings import batch_last, convolution, general, im2col, winograd
 from jaxvision.layers.lowerings.matmul import project
+from jaxvision.layers.lowerings.taps import Taps
 from jaxvision.layers.lowerings.windows import Windows
 from jaxvision.models.stages import blank_images, variable_shapes
 from tests.layers.forms import as_form
@@ -63,6 +64,22 @@ def convolutions(draw, strides=(1, 1), sizes=(1, 5), channels=(2, 1, 5)):
 
 def oracle(windows):
     return lambda x, kernel, bias=None: convolution.plain(x, kernel, bias, windows.step, windows.padding)
+
+
+pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@settings(max_examples=14)
+@given(pairs, pairs, pairs, pairs, st.sampled_from([(4, 1, 1), (3, 1, 2), (2, 3, 2), (1, 2, 3)]), sides)
+def test_grouped_depthwise_dilated_and_oblong_convolutions(size, stride, dilation, padding, channels, more):
+    (groups, inputs, outputs), taps = channels, Taps(size, stride, dilation)
+    x, kernel = (
+        normal(3, taps.span[0] + more, taps.span[1] + 2, groups * inputs),
+        normal(*size, inputs, groups * outputs),
+    )
+    form = {"taps": taps, "padding": (padding[0] - 1, padding[1] - 1), "groups": groups}
+    forms = partial(general.fastest, **form), partial(general.plain, **form)
+    assert max(errors(*forms, x, kernel, normal(groups * outputs))) < 1e-12
 
 
 @few

@@ -114,7 +114,7 @@ def test_flash_attention_is_differentiated_at_an_even_length_and_ignores_the_add
 
     expected = run()
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr("jaxvision.layers.attention._cudnn_takes", lambda q, k: q.shape == k.shape)
+    monkeypatch.setattr("jaxvision.layers.attention._cudnn_takes", lambda q, k, v: q.shape == k.shape)
     assert_close(run(), expected)
     assert lengths[-1] == 6
 

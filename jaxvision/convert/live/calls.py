@@ -4,11 +4,10 @@ import operator
 from collections.abc import Mapping
 
 import torch
-from torch.fx.node import map_arg
 
 from jaxvision.convert.converter import Call, Trace
 from jaxvision.convert.tracing.capture import Capture
-from jaxvision.convert.tracing.translate import by_schema, name_of
+from jaxvision.convert.tracing.translate import by_schema, examples_of, name_of
 from jaxvision.errors import InputError
 
 # Any other operator may equal ours on small activations, as ReLU6 does, so no test on a few images could be trusted.
@@ -16,7 +15,8 @@ _OURS = (
     "conv2d linear batch_norm layer_norm relu gelu tanh max_pool2d avg_pool2d avg_pool3d adaptive_avg_pool2d dropout "
     "scaled_dot_product_attention softmax log_softmax matmul bmm baddbmm einsum add mul div pow mean sum pad cat "
     "view reshape flatten unflatten squeeze unsqueeze permute transpose mT t expand repeat contiguous clone alias to "
-    "select slice split split_with_sizes chunk unbind lift_fresh_copy detach _assert_tensor_metadata _upsample_bicubic2d_aa"
+    "select slice split split_with_sizes chunk unbind lift_fresh_copy detach "
+    "_assert_tensor_metadata _upsample_bicubic2d_aa"
 )
 
 
@@ -32,8 +32,7 @@ def calls_of(capture: Capture, tensors: Mapping[str, torch.Tensor]) -> Trace:
             continue
         read = (capture.inputs[x.name][1] for x in node.all_input_nodes if x.name in capture.inputs)
         trace.used |= {keys[id(tensor)]: None for tensor in read if id(tensor) in keys}
-        given = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-        first, *rest = by_schema(node.target, *given) if hasattr(node.target, "_schema") else [None]
+        first, *rest = by_schema(node.target, *examples_of(node)) if hasattr(node.target, "_schema") else [None]
         trace.calls.append(Call(name_of(node) or str(node.target), tuple(getattr(first, "shape", ())), tuple(rest)))
     return trace
 

@@ -158,7 +158,9 @@ class Class:
         ndim = len(next(iter(self.shapes.values())))
         axes = {4: {"height": 1, "width": 2}, 3: {"tokens": 1}}.get(ndim, {}) if hint == "size" else {}
         axes |= {"channels": -1} if ndim else {}
-        found = {name: {unit: shape[axis] for unit, shape in self.shapes.items()} for name, axis in axes.items()}
+        found: dict[str, Values] = {
+            name: {unit: shape[axis] for unit, shape in self.shapes.items()} for name, axis in axes.items()
+        }
         found = {name: values for name, values in found.items() if all(type(x) is int for x in values.values())}
         for a, b in ("height", "width"), ("tokens", "tokens"):
             found |= (

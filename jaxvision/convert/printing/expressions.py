@@ -56,12 +56,12 @@ def keywords(step: Step) -> list[Any]:
 def expression(step: Step) -> tuple[list[Any], int]:
     """Its parts, and how tightly it binds."""
     word, form, hint = step.word, WORDS[step.word].form, _HINTS.get(step.word, "")
-    first, *rest = step.args or [None]
+    first, *rest = step.args or [()]
     if form is None:
         return [f"{word}(", *joined(argument(x, hint) for x in step.args), *keywords(step), ")"], ATOM
     if form == "method":
         if word == "astype":
-            kind = {"float": "float", "bool": "bool"}.get(rest[0], "jnp.int32")
+            kind = {"float": "float", "bool": "bool"}.get(str(rest[0]), "jnp.int32")
             return [*argument(first, needs=ATOM), f".astype({kind})"], ATOM
         given = joined(argument(x, hint) for x in (rest[0] if word in ("reshape", "transpose") and rest[0] else rest))
         return [*argument(first, needs=ATOM), f".{word}(", *given, *keywords(step), ")"], ATOM

@@ -82,8 +82,8 @@ def print_source(model: Ported) -> tuple[str, Paths]:
         'def load_variables() -> dict:\n    """What `Model().apply` takes."""\n    return variables_beside(__file__)'
     )
     code = "\n\n\n".join(blocks)
-    lines = [part for line in f"{_header(model, code)}\n\n\n{code}".split("\n") for part in wrapped(line)]
-    return "\n".join(lines) + "\n", root.weights
+    rows = [part for line in f"{_header(model, code)}\n\n\n{code}".split("\n") for part in wrapped(line)]
+    return "\n".join(rows) + "\n", root.weights
 
 
 def _header(model: Ported, body: str) -> str:

@@ -29,7 +29,7 @@ def merged(training: list[Step], evaluation: list[Step]) -> list[Step]:
         steps.append(Step("either", (TRAIN, first, second), scope=step.scope))
         return Ref(len(steps) - 1)
 
-    matcher = SequenceMatcher(None, *(list(map(_outline, mode)) for mode in (training, evaluation)), autojunk=False)
+    matcher = SequenceMatcher(None, list(map(_outline, training)), list(map(_outline, evaluation)), autojunk=False)
     for tag, *bounds in matcher.get_opcodes():
         spans = range(*bounds[:2]), range(*bounds[2:])
         if tag == "equal":
@@ -49,7 +49,7 @@ def merged(training: list[Step], evaluation: list[Step]) -> list[Step]:
 def _outline(step: Step) -> str:
     """What two steps must share to become one. Whether they train is up to the mode."""
     options = {name: value for name, value in step.options.items() if name not in ("train", "rate")}
-    blank = replace(step, options=options, target="", scope=tuple(call.path for call in step.scope))  # type: ignore[arg-type]
+    blank = replace(step, options=options, target="", scope=tuple(call._replace(target="") for call in step.scope))
     return repr(blank.mapped(lambda leaf: Ref if isinstance(leaf, Ref) else leaf))
 
 

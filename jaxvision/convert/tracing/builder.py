@@ -169,7 +169,8 @@ class Builder:
 
     def widened(self, x: Operand, ndim: int) -> Value:
         """With leading axes of length one."""
-        x, more = self.value(x), ndim - x.ndim
+        more = ndim - x.ndim
+        x = self.value(x)
         if not more:
             return x
         old = arranged(x.shape, x.order)

@@ -1,6 +1,7 @@
 """From one captured forward pass to steps."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +38,11 @@ def translate(capture: Capture, tensors: Tensors, classifier: bool) -> tuple[lis
     g = Builder(tensors, capture.batch, capture.training)
     inputs: list[Any] = []
     for node in capture.graph.find_nodes(op="placeholder"):
-        key, tensor = capture.inputs.get(node.name, (None, node.meta["val"]))
-        if key is None:
-            inputs.append(Value(IMAGES, tuple(tensor.shape), CHANNELS_LAST))
-        elif tensors.values.get(key) is tensor and tensor.is_floating_point():
+        if node.name not in capture.inputs:
+            inputs.append(Value(IMAGES, tuple(node.meta["val"].shape), CHANNELS_LAST))
+            continue
+        key, tensor = capture.inputs[node.name]
+        if tensors.values.get(key) is tensor and tensor.is_floating_point():
             inputs.append(Value(Source(key), tuple(tensor.shape), natural(tensor.ndim)))
         elif tensor.requires_grad:
             raise InputError(f"{key} wants a gradient, but is not one of its parameters. Make it an nn.Parameter.")
@@ -108,7 +110,7 @@ class _Walk:
             self.views.setdefault(first, []).append(node)
 
     def _result(self, node: Node) -> Any:
-        g, (args, kwargs) = self.g, map_arg((node.args, node.kwargs), self.read)
+        g, (args, kwargs) = self.g, _arguments(node, self.read)
         if node.target is operator.getitem:
             if args[1] >= len(args[0]) and node.users:
                 raise self._refusal(node.args[0], "the places of the maxima")  # type: ignore[arg-type]
@@ -131,7 +133,7 @@ class _Walk:
             with Widened():  # a constant. The copy keeps an in-place operator from changing what others have read
                 args = (args[0].clone(), *args[1:]) if _is_in_place(node) else args
                 return node.target(*args, **kwargs)
-        given = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+        given = examples_of(node)
         g.given, g.out, name = by_schema(node.target, *given), node.meta["val"], name_of(node)
         try:
             translator = OPERATORS.get(f"{name}.{node.target._overloadname}") or OPERATORS.get(name)
@@ -152,7 +154,7 @@ class _Walk:
             if isinstance(value, _Lost) or _is_in_place(node):
                 pass
             elif name in _WRITES_THROUGH:
-                args, g.out = by_schema(node.target, *map_arg((node.args, node.kwargs), self.read)), base.meta["val"]
+                args, g.out = by_schema(node.target, *_arguments(node, self.read)), base.meta["val"]
                 if isinstance(value, Value) or isinstance(args[0], Value):
                     value = OPERATORS[_WRITES_THROUGH[name]](g, args[0], value, *args[1:])
                 else:
@@ -180,6 +182,15 @@ class _Walk:
             f"It uses {outer.target}{f' ({form})' if form else ''}, which jaxvision cannot port, in {place_of(outer)}. "
             "Write that part with other operators."
         )
+
+
+def _arguments(node: Node, read: Callable[[Node], Any]) -> tuple[Any, Any]:
+    return map_arg(node.args, read), map_arg(node.kwargs, read)
+
+
+def examples_of(node: Node) -> tuple[Any, Any]:
+    """Its arguments, with tensors that have a shape and no numbers."""
+    return _arguments(node, lambda source: source.meta.get("val"))
 
 
 def name_of(node: Node) -> str:

@@ -79,7 +79,7 @@ def predictor(model: Ported, ending: str) -> Callable[[Any, torch.Tensor, list[n
 
     def compare(variables: Any, images: torch.Tensor, theirs: list[np.ndarray]) -> Finding:
         ours = forward(variables, _last(images).numpy())
-        errors = [relative_error(*(np.asarray(x, np.float64) for x in both)) for both in zip(ours, theirs, strict=True)]
+        errors = [relative_error(np.asarray(x, float), y.astype(float)) for x, y in zip(ours, theirs, strict=True)]
         return Finding(max(errors), spread_of(theirs))
 
     return compare

@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict
 from PIL import Image
 
 import jaxvision as jv
+from jaxvision.data.settings import Augment
 from jaxvision.explain import explain
 from jaxvision.export import export
 from jaxvision.models.stages import stage_shapes
@@ -251,3 +252,14 @@ def test_a_saved_port_needs_no_pytorch(resnet, tmp_path):
     assert float(printed) == pytest.approx(
         resnet[1].predict(np.zeros((16, 16, 3), "uint8"))[0]["top"][0]["probability"]
     )
+
+
+@pytest.mark.parametrize("name", [None, "ported"])
+def test_a_transformer_that_computes_only_its_last_class_token_can_be_frozen_there(name, tmp_path):
+    timm = pytest.importorskip("timm")
+    sizes = {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 16, "num_classes": 3}
+    start = jv.from_torch(timm.create_model("vit_tiny_patch16_224", **sizes), model=name, preprocess=PLAIN)
+    assert name is None or len(start.model.program.first_token_only) == 8
+    result = tuned(start, tmp_path / "run", freeze="blocks" if name else "block1", augment=Augment())
+    held_out = jv.evaluate(result.classifier, DATA)
+    assert held_out.loss == pytest.approx(result.scores["loss"], rel=1e-5)

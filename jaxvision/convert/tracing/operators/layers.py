@@ -15,7 +15,15 @@ from jaxvision.ported.program import TRAIN
 
 _KERNEL = (2, 3, 1, 0)
 _HEADS = (0, 2, 1, 3)
-_DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1, "momentum": 0.1, "eps": 1e-5}
+_DEFAULTS: dict[str, Any] = {
+    "stride": 1,
+    "padding": 0,
+    "output_padding": 0,
+    "dilation": 1,
+    "groups": 1,
+    "momentum": 0.1,
+    "eps": 1e-5,
+}
 _DEFAULTS |= {"ceil": False, "count_padding": True, "align_corners": False, "antialias": False, "method": "nearest"}
 
 
