@@ -11,7 +11,7 @@ from jaxvision.files import expanded
 
 if TYPE_CHECKING:
     from jaxvision.classifier import Classifier
-    from jaxvision.convert.loading import NewHead
+    from jaxvision.convert.request import NewHead
 
 OPTIONS = ("num_classes", "in_channels", "image_size", "num_heads", "eps", "pool", "activation", "attention_scaling")
 

@@ -1,10 +1,9 @@
 """`load` and `from_torch`: from any source to a `Classifier`."""
 
-import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +11,6 @@ import flax.linen as nn
 
 from jaxvision.backend import leave_room_for_torch
 from jaxvision.classifier import Classifier
-from jaxvision.convert.adapt import adapt, adapt_preprocess
 from jaxvision.convert.converter import USE_MODULE
 from jaxvision.convert.description import Description, Unsupported
 from jaxvision.convert.heads import without_deep_head
@@ -23,23 +21,20 @@ from jaxvision.convert.libraries.torchvision import torchvision_weights
 from jaxvision.convert.readers.checkpoints import SUFFIXES, read_checkpoint
 from jaxvision.convert.readers.hub import Fetch, in_folder, on_hub
 from jaxvision.convert.recognise import (
-    INTERFACE,
     PORTED,
     REGULARISERS,
     Weights,
     ask_for_name,
-    conventions_in,
     describing,
     match,
     settle,
 )
 from jaxvision.convert.renaming import rename
-from jaxvision.data.imagenet import imagenet_names
+from jaxvision.convert.request import NewHead, Request, class_names_of, finish, name_in
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, about, require_extra, some
 from jaxvision.files import PathLike, expanded
-from jaxvision.models import FAMILIES, create_model, describe
-from jaxvision.models.network import RUN_OPTIONS
+from jaxvision.models import FAMILIES, describe
 from jaxvision.ported.model import Ported
 from jaxvision.store import saved_model
 from jaxvision.store.json_fields import field, parse_json, read_json
@@ -48,27 +43,7 @@ from jaxvision.store.tensors import State
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger(__name__)
-
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-NewHead = bool | Literal["if needed", "never"]
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The caller's arguments."""
-
-    model: Any
-    class_names: Any
-    preprocess: Any
-    new_head: NewHead
-    options: dict[str, Any]
-    subtree: str | None = None
-    module: Any = None
-
-    @property
-    def drops_deep_head(self) -> bool:
-        return self.new_head in (True, "if needed")
 
 
 def load(
@@ -106,7 +81,7 @@ def load(
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"load takes a path or a name, not a {type(source).__name__}. For a module, use from_torch.")
     leave_room_for_torch()
-    request = _Request(model, class_names, preprocess, new_head, options, subtree, module)
+    request = Request(model, class_names, preprocess, new_head, options, subtree, module)
     with about(name := os.fspath(source)):
         path = expanded(name)
         if name.startswith("torchvision:"):
@@ -115,7 +90,7 @@ def load(
                 if description.name and model != PORTED:
                     return _from_state(read_checkpoint(path)[0], description, request)
                 size = options.get("image_size") or description.preprocess.size  # type: ignore[union-attr]
-                return _finish(_ported(build(), size), replace(description, name=None), request)
+                return finish(_ported(build(), size), replace(description, name=None), request)
         if name and path.is_dir():
             if not (path / saved_model.CONFIG).is_file():
                 files = some(sorted(file.name for file in path.iterdir() if file.suffix in SUFFIXES))
@@ -160,9 +135,9 @@ def from_torch(
     from jaxvision.convert.live.modules import convert_module
 
     leave_room_for_torch()
-    request = _Request(model, class_names, preprocess, new_head, options)
+    request = Request(model, class_names, preprocess, new_head, options)
     with about(type(module).__name__):
-        return _finish(*convert_module(module, None, _name(request), options, example), request)
+        return finish(*convert_module(module, None, name_in(request), options, example), request)
 
 
 def port(module: "torch.nn.Module", example: Any) -> tuple[nn.Module, dict[str, Any]]:
@@ -194,8 +169,8 @@ def port(module: "torch.nn.Module", example: Any) -> tuple[nn.Module, dict[str, 
 def changed(classifier: Classifier, *, model: str | None, new_head: NewHead, **options: Any) -> Classifier:
     """`classifier` with the changes that `load` can make."""
     description = _described(classifier.model, classifier.preprocess, classifier.class_names)
-    request = _Request(model, None, None, new_head, options)
-    result = _finish(Weights(classifier.model, dict(classifier.variables)), description, request)
+    request = Request(model, None, None, new_head, options)
+    result = finish(Weights(classifier.model, dict(classifier.variables)), description, request)
     return replace(result, membership=classifier.membership)
 
 
@@ -205,12 +180,12 @@ def _is_described(folder: Path) -> bool:
     return config.is_file() and bool(read_json(config).keys() & {"format_version", "pretrained_cfg", "model_type"})
 
 
-def _from_folder(folder: Path, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
+def _from_folder(folder: Path, request: Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
     fetch = in_folder(folder.absolute())
     return replace(_from_repository(fetch, request, names), membership=fetch(saved_model.MEMBERSHIP))
 
 
-def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
+def _from_repository(fetch: Fetch, request: Request, names: Sequence[str] = WEIGHT_FILES) -> Classifier:
     """Reads the config first, so that nothing large is downloaded for a model that is then refused."""
     if not (config_path := fetch(saved_model.CONFIG)):
         raise InputError(f"There is no such repository with a {saved_model.CONFIG}. Check its spelling.")
@@ -245,7 +220,7 @@ def _from_repository(fetch: Fetch, request: _Request, names: Sequence[str] = WEI
     module, headless = building.build(origin, classes, _read_state(fetch, names, request))
     weights = _ported(module, size)
     model = Ported.of(replace(weights.model.program, origin=origin))
-    return _finish(replace(weights, model=model, headless=headless), description, request)
+    return finish(replace(weights, model=model, headless=headless), description, request)
 
 
 def _ported(module: Any, size: int) -> Weights:
@@ -254,7 +229,7 @@ def _ported(module: Any, size: int) -> Weights:
     return convert_module(module, None, PORTED, {"image_size": size}, None)[0]
 
 
-def _read_state(fetch: Fetch, names: Sequence[str], request: _Request) -> State:
+def _read_state(fetch: Fetch, names: Sequence[str], request: Request) -> State:
     state: State = {}
     for path in _weight_files(fetch, names):
         with about(path.name):
@@ -286,7 +261,7 @@ def _described(model: Any, preprocess: Preprocess | None, class_names: Any) -> D
     return Description(name, options, preprocess, class_names)
 
 
-def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) -> Classifier:
+def _from_saved(config: dict[str, Any], path: Path | None, request: Request) -> Classifier:
     model, preprocess, class_names = saved_model.parse_config(config)
     if not path:
         raise InputError(f"It has a config but no {saved_model.WEIGHTS}. Copy the whole folder.")
@@ -296,91 +271,32 @@ def _from_saved(config: dict[str, Any], path: Path | None, request: _Request) ->
         if request.options or request.new_head or request.preprocess == "imagenet":
             raise InputError("A module of your own cannot be changed on loading. Set its options on the module.")
         variables = saved_model.read_variables(path, request.model, preprocess)
-        return Classifier(request.model, variables, request.preprocess or preprocess, _names(request, class_names))
+        return Classifier(
+            request.model, variables, request.preprocess or preprocess, class_names_of(request, class_names)
+        )
     if model is None:
         raise InputError(
             f"These weights belong to a Linen module of its author's, {config['module']!s:.80}, whose code is not "
             "saved. Load them in Python, with jaxvision.load(folder, model=that module)."
         )
     description = _described(model, preprocess, class_names)
-    return _finish(Weights(model, saved_model.read_variables(path, model, preprocess)), description, request)
+    return finish(Weights(model, saved_model.read_variables(path, model, preprocess)), description, request)
 
 
-def _from_state(state: State, description: Description, request: _Request) -> Classifier:
+def _from_state(state: State, description: Description, request: Request) -> Classifier:
     if request.module is not None:
         from jaxvision.convert.live.modules import convert_module
 
         size = {"image_size": description.preprocess.size} if description.preprocess and not description.name else {}
-        weights, seen = convert_module(request.module, state, _name(request), size | request.options, None)
-        return _finish(weights, description if description.name or description.preprocess else seen, request)
+        weights, seen = convert_module(request.module, state, name_in(request), size | request.options, None)
+        return finish(weights, description if description.name or description.preprocess else seen, request)
     if request.model == PORTED:
         raise InputError(f"Weights alone cannot be traced. {USE_MODULE}")
     state, classes = without_deep_head(state, request.drops_deep_head)
-    name = description.name or _name(request)
+    name = description.name or name_in(request)
     found = match(state, name, description.options if description.name else request.options)
     found.implied |= {"num_classes": classes} if classes else {}
     if not name:
         raise ask_for_name(found, request.options)
     options = description.options if description.name else describing(found, request.options)
-    return _finish(settle(found, name, options), description, request)
-
-
-def _finish(weights: Weights, description: Description, request: _Request) -> Classifier:
-    """Makes the changes that the caller asked for."""
-    old, options = weights.model, request.options
-    for note in weights.notes:
-        log.warning(note)
-    if (description.name or isinstance(old, Ported)) and (name := _name(request)):
-        _check_name(old, name, options)
-    changes = {key: value for key, value in options.items() if key not in conventions_in(options)}
-    if description.name and len(changes) < len(options):
-        raise InputError(f"Its config settles how attention works. Leave out {some(options.keys() - changes.keys())}.")
-    count = changes.get("num_classes", old.num_classes)
-    new_head = request.new_head is True or count != old.num_classes or (weights.headless and "num_classes" in changes)
-    if request.new_head == "never" and (new_head or weights.headless):
-        wanted = "no head" if weights.headless else f"a head for {old.num_classes} classes, not {count}"
-        raise InputError(
-            f"These weights have {wanted}, and a new one would answer at random. Train one first: "
-            "jaxvision train --weights W --data D."
-        )
-    changes = ({"image_size": description.image_size} if description.image_size else {}) | changes
-    weights = adapt(weights, changes, new_head)
-    for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:
-        if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
-            if request.new_head == "never":
-                raise InputError(f"These weights were made for {key}={was}, not {now}. Leave that option out.")
-            log.warning("These weights were made for %s=%s. With %s, they compute something else.", key, was, now)
-
-    preprocess, size = request.preprocess, weights.model.image_size
-    if preprocess == "imagenet":
-        preprocess = adapt_preprocess(Preprocess.imagenet(size, size * 256 // 224), weights.model)
-    elif preprocess is None and description.preprocess:
-        described = old.clone(image_size=description.image_size or old.image_size)
-        if description.name:
-            Classifier(described, {}, description.preprocess)  # refuses a config that contradicts itself
-        preprocess = adapt_preprocess(description.preprocess, weights.model)
-    class_names = _names(request, None if new_head else description.class_names)
-    return Classifier(weights.model, weights.variables, preprocess, class_names)
-
-
-def _check_name(model: Any, name: str, options: dict[str, Any]) -> None:
-    """A source that describes itself needs no name, so one that is given must agree with it."""
-    actual = PORTED if isinstance(model, Ported) else describe(model)[0]
-    if actual != name and (
-        PORTED in (actual, name)
-        or type(create_model(name)) is not type(model)
-        or describe(create_model(name, **options))[0] != actual
-    ):
-        raise InputError(f"These are the weights of {actual}, not of {name}. Leave out --model.")
-
-
-def _name(request: _Request) -> str | None:
-    if not isinstance(request.model, str | None):
-        raise InputError("model= must be a name here. Only a folder that Classifier.save wrote takes a Linen module.")
-    return request.model
-
-
-def _names(request: _Request, default: list[str] | None) -> Any:
-    if isinstance(request.class_names, str) and request.class_names == "imagenet":
-        return imagenet_names()
-    return default if request.class_names is None else request.class_names
+    return finish(settle(found, name, options), description, request)

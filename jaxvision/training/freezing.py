@@ -43,7 +43,7 @@ def divide(model: Any, config: Resolved) -> Stages:
     rates |= dict.fromkeys(parts.get("head", ()), config.head_rate)
     if not rates.keys() - set(model.fixed):
         raise InputError(
-            "Every parameter is frozen, by --freeze or by requires_grad=False in the module that was ported. Freeze "
+            "Every parameter is frozen, by --freeze or by the module that was ported. Freeze "
             "less, or call requires_grad_() on the module and port it again."
         )
     between = names[names.index(frozen[-1]) : names.index(trained[0])] if frozen else []

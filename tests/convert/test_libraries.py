@@ -251,7 +251,7 @@ def test_a_transformers_backbone_is_ported_under_a_new_head(tmp_path, trained, m
     module.save_pretrained(tmp_path)
     with pytest.raises(jv.InputError, match="no head"):
         jv.load(tmp_path)
-    classifier, images = jv.load(tmp_path, num_classes=3), torch.randn(2, 3, 12, 12)
+    classifier, images = jv.load(tmp_path, num_classes=3, image_size=8), torch.randn(2, 3, 8, 8)
     features = classifier.features(images.permute(0, 2, 3, 1).numpy())
     assert error(features[:, :16], module(images).pooler_output.detach()) < 1e-5
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -1,7 +1,8 @@
 """Has timm or transformers build the module that a config describes. No code of a repository's is ever run."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from jaxvision.convert.description import require, unsupported
@@ -110,12 +111,8 @@ def _transformers(origin: Any, classes: int) -> Callable[[Any], tuple[Any, bool]
     def make(state: Any) -> tuple[Any, bool]:
         if state is None:
             return kind(config), False
-        before = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        try:
+        with _quiet(transformers.logging):
             module, found = kind.from_pretrained(None, config=config, state_dict=state, output_loading_info=True)
-        finally:
-            transformers.logging.set_verbosity(before)
         if missing := [key for key in sorted(found["missing_keys"]) if "classifier" not in key]:
             raise InputError(f"The weights lack {some(missing)}. Check that they are whole.")
         if not found["missing_keys"] and (extra := sorted(found["unexpected_keys"])):
@@ -123,3 +120,17 @@ def _transformers(origin: Any, classes: int) -> Callable[[Any], tuple[Any, bool]
         return module.float(), bool(found["missing_keys"])
 
     return make
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Without transformers' progress bar and its report of missing keys, which are judged here."""
+    level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bar:
+            logging.enable_progress_bar()

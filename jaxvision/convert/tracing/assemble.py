@@ -64,13 +64,30 @@ def tidied(steps: list[Step]) -> list[Step]:
 
 
 def finished(program: Program) -> Program:
-    """Ends with the output's own step, and knows its heads and stages."""
+    """Ends with the output's own step, and knows its heads, its stages and what is frozen."""
     *steps, output = program.steps
     if output.args[0] != Ref(len(steps) - 1) or len(steps) == 1:
         steps.append(Step("index", output.args))
-    program = replace(program, steps=tuple(steps))
+    learning = _learning(steps)
+    still = {
+        path: x._replace(frozen=True)
+        for path, x in program.tensors.items()
+        if path.startswith("params/") and path not in learning
+    }
+    program = replace(program, steps=tuple(steps), tensors={**program.tensors, **still})
     program = replace(program, heads=find_heads(program) if program.classes else ())
     return replace(program, stages=_stages(program))
+
+
+def _learning(steps: list[Step]) -> set[str]:
+    """The tensors that a gradient reaches. PyTorch's optimisers pass over the others, and do not even decay them."""
+    reached, paths = {len(steps) - 1}, set()
+    for number, step in reversed(list(enumerate(steps))):
+        if number in reached and step.word != "jax.lax.stop_gradient":
+            read = replace(step, args=step.args[:2]) if step.word == "either" else step
+            reached |= {ref.step for ref in read.operands(Ref)}
+            paths |= {var.path for var in read.operands(Var)}
+    return paths
 
 
 def _stages(program: Program, depth: int = 1) -> dict[str, int]:

@@ -141,9 +141,8 @@ class Builder:
         if shape == x.shape:
             return x
         # Mixed axes go where the last of them lay, which keeps the channels last. The batch stays first.
-        groups = sorted(
-            _groups(x.shape, shape), key=lambda group: (x.order[0] not in group[0], max(map(x.order.index, group[0])))
-        )
+        lies, groups = x.order, _groups(x.shape, shape)
+        groups.sort(key=lambda group: (lies[0] not in group[0], max(map(lies.index, group[0]))))
         before = [dim for dims, _ in groups for dim in dims]
         after = [dim for _, dims in groups for dim in dims]
         ref = self.laid(x)

@@ -81,6 +81,8 @@ def prove(probe: Probe, traced: Traced, training: bool = True) -> Port:
     if not all(np.isfinite(x).all() for x in expected):
         raise InputError("Its output is not finite, so nothing can be verified. Check its weights for NaN.")
     findings = {"own": _checked(compare, variables, images, expected)}
+    if alone := verify.differs_alone(probe, expected):
+        _checked(compare, variables, images[:1], alone)
 
     for gain in _GAINS:
         verify.randomise(tensors, gain)

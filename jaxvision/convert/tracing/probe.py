@@ -124,7 +124,7 @@ def _likely_shapes(module: Any, size: int | None) -> list[tuple[int, ...]]:
     described = getattr(module, "pretrained_cfg", {}).get("input_size", [None])[-1]
     stated = [size, getattr(module, "image_size", None), described]
     usual = (converter.usual_sizes(module, kernels, stated) for converter in CONVERTERS.values() if kernels)
-    sizes: list[Any] = [*next(filter(None, usual), stated), size, *([] if size else USUAL_SIZES)]
+    sizes: list[Any] = [size, *next(filter(None, usual), stated), *([] if size else USUAL_SIZES)]
     sizes = list(dict.fromkeys(side for side in sizes if type(side) is int and 0 < side <= 8192))
     return [
         (channels, side, side) for channels in dict.fromkeys([*(x[1] for x in kernels[:1]), 3, 1]) for side in sizes

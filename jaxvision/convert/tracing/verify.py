@@ -39,8 +39,8 @@ class Finding:
     worst: str = "its output"
 
 
-def variables_of(tensors: Tensors, place: Callable[[np.ndarray], Any] = on_device) -> dict[str, Any]:
-    return unflatten_dict({path: place(array) for path, array in tensors.arrays().items()}, sep="/")
+def variables_of(tensors: Tensors) -> dict[str, Any]:
+    return unflatten_dict({path: on_device(array) for path, array in tensors.arrays().items()}, sep="/")
 
 
 def randomise(tensors: Tensors, gain: float) -> None:
@@ -67,10 +67,21 @@ def reference(probe: Probe, images: torch.Tensor) -> list[np.ndarray]:
         return [_last(x).numpy() for x in flattened(probe(images))[0]]
 
 
+def differs_alone(probe: Probe, together: list[np.ndarray]) -> list[np.ndarray] | None:
+    """The module's outputs for the first image alone, if they are not what it gives that image in a batch."""
+    try:
+        alone = reference(probe, probe.images[:1])
+    except Exception:  # it takes no single image, so there is nothing to differ from
+        return None
+    pairs = [(x.ravel(), y[:1].ravel()) for x, y in zip(alone, together, strict=False) if y.ndim and is_float(y)]
+    return None if all(relative_error(*both) <= TOLERANCE for both in pairs) else alone
+
+
 def spread_of(outputs: list[np.ndarray]) -> float:
     if not all(np.isfinite(x).all() for x in outputs):
         return math.nan
-    return max(magnitude(np.ptp(x, axis=0)) / (magnitude(x) or 1) for x in outputs if x.ndim and is_float(x))
+    spreads = (magnitude(np.ptp(x, axis=0)) / (magnitude(x) or 1) for x in outputs if x.ndim and is_float(x))
+    return max(spreads, default=0)
 
 
 def predictor(model: Ported, ending: str) -> Callable[[Any, torch.Tensor, list[np.ndarray]], Finding]:

@@ -1,10 +1,13 @@
 """Whole modules: what ports, what is refused, and what a port can then do."""
 
 import json
+import os
 import random
 import subprocess
 import sys
+import time
 
+import flax.linen
 import jax
 import numpy as np
 import pytest
@@ -112,6 +115,7 @@ def branching(_, x):
         (lambda _, x: torch.fft.rfft2(x).abs(), r"aten.fft_rfft2.* in 0 \(.*stand_ins.py, line \d+: return self.fc"),
         (lambda _, x: F.dropout(x), "random numbers in evaluation"),
         (lambda _, x: x / len(x), "batch size"),
+        (lambda _, x: x if len(x) > 1 else -x, "batch size"),
         (lambda _, x: x.half().float(), "16 bits"),
         (lambda _, x: torch.from_numpy(x.detach().numpy()), "cannot be traced"),
         (lambda _, x: x * 0, "hardly depends"),
@@ -175,6 +179,23 @@ def test_tied_frozen_pruned_and_parametrised_weights_train_and_come_back(tmp_pat
     assert module.state_dict().keys() - moved == {"norm.bias", "norm.num_batches_tracked", "conv.weight_mask"}
     images = torch.randn(2, 3, 16, 16)
     assert back.twin.weight is back.once.weight and error(result.classifier(last(images)), back(images).detach()) < 1e-5
+
+
+def test_what_no_gradient_reaches_is_not_decayed(tmp_path):
+    start = jv.from_torch(Around(lambda _, x: x.detach()), example=torch.zeros(1, 3, 16, 16), preprocess=PLAIN)
+    before, after = (x.variables["params"] for x in (start, tuned(start, tmp_path / "run").classifier))
+    assert identical(before["conv"], after["conv"]) and not identical(before["fc"], after["fc"])
+
+
+def test_a_port_is_a_part_of_ones_own_model(trained):
+    module, images = trained(stand_ins.Tutorial()).eval(), torch.randn(2, 3, 9, 9)
+    backbone, weights = jv.port(module, images)
+    model = flax.linen.Sequential([backbone, flax.linen.Dense(2)])
+    variables = jax.jit(model.init)(jax.random.key(0), last(images))
+    assert np.isnan(model.apply(variables, last(images))).all()  # until the buffers are in place
+    variables = {name: variables[name] | {"layers_0": tree} for name, tree in weights.items()}
+    head = variables["params"]["layers_1"]
+    assert error(model.apply(variables, last(images)), module(images).detach().numpy() @ head["kernel"]) < 1e-5
 
 
 def test_a_module_that_computes_something_else_is_left_as_it_is(resnet):
@@ -242,6 +263,27 @@ def test_a_ported_transformer_is_explained_by_its_attention(tmp_path):
     classifier = jv.from_torch(stand_ins.EinopsViT(), example=torch.zeros(1, 3, 16, 16), preprocess=PLAIN)
     found = explain(classifier, DATA[0][0])
     assert (found.method, found.heat.shape, found.heat.max()) == ("Attention rollout", (4, 4), 1)
+    assert export(classifier, tmp_path / "model.jax") < 1e-5
+
+
+@pytest.mark.slow
+def test_two_devices_and_a_resumed_run_give_the_same_weights(command, tmp_path):
+    depthwise = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.Conv2d(4, 4, (1, 3), groups=2))
+    module = Around(lambda m, x: m.inner(x), inner=depthwise)
+    jv.from_torch(module, example=torch.zeros(1, 3, 16, 16), preprocess=PLAIN).save(tmp_path / "saved")
+    flags = "train", "--weights", tmp_path / "saved", "--epochs", "2", "--optimizer", "sgd", "--no-plots"
+    for name, count in ("one", "1"), ("two", "2"):
+        settings = os.environ | {"JAX_NUM_CPU_DEVICES": count, "JAX_PLATFORMS": "cpu"}
+        subprocess.run([*command, *flags, "--out", tmp_path / name], check=True, env=settings)
+    with subprocess.Popen([*command, *flags, "--epochs", "30", "--out", tmp_path / "cut"]) as process:
+        while process.poll() is None and not (tmp_path / "cut/model.safetensors").exists():
+            time.sleep(0.01)
+        process.kill()
+    subprocess.run([*command, "train", "--resume", "--out", tmp_path / "cut"], check=True)
+    subprocess.run([*command, *flags, "--epochs", "30", "--out", tmp_path / "whole"], check=True)
+    one, two, cut, whole = (jv.load(tmp_path / name).variables for name in ("one", "two", "cut", "whole"))
+    assert error(two["params"]["inner"]["0"]["kernel"], one["params"]["inner"]["0"]["kernel"]) < 1e-4
+    assert identical(cut, whole)
 
 
 def test_a_saved_port_needs_no_pytorch(resnet, tmp_path):
