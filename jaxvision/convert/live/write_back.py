@@ -12,6 +12,7 @@ from jaxvision.convert.live.family import state_of
 from jaxvision.convert.readers.checkpoints import clean_keys
 from jaxvision.convert.recognise import conventions_in, match
 from jaxvision.convert.state_dicts import to_state_dict
+from jaxvision.convert.tracing.capture import afresh
 from jaxvision.convert.tracing.porting import capture_evaluation
 from jaxvision.convert.tracing.probe import Probe, as_returned, private_copy, probe_for, unwrapped
 from jaxvision.convert.tracing.verify import TOLERANCE, reference
@@ -44,6 +45,10 @@ def write_into(classifier: Classifier, module: torch.nn.Module) -> None:
     _load(state_of(probe.module), values)
     _verify(probe, classifier)
     _load(targets, values)
+    modes = [(part, part.training) for part in module.modules()]
+    afresh(module)
+    for part, training in modes:
+        part.training = training
 
 
 def _load(targets: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> None:

@@ -92,40 +92,45 @@ def _learning(steps: list[Step]) -> set[str]:
 
 def _stages(program: Program, depth: int = 1) -> dict[str, int]:
     """The children of the source, each ending where a single activation carries all that is known of the images."""
+    steps, cuts = program.steps, _cuts(program)
+    end = program.heads[0] if program.heads else len(steps)
+    weighted = [n for n in range(end) if any(var.path.startswith("params/") for var in steps[n].operands(Var))]
+    stages: dict[str, int] = {}
+    seen: Counter[str] = Counter()
+
+    def child(number: int) -> str:
+        return "".join(call.path for call in steps[number].scope[:depth][-1:])
+
+    for path, group in groupby(range(1, end), child):
+        run = set(group)
+        if path and (last := max(cuts & run, default=0)) >= max(run.intersection(weighted), default=1):
+            name = "pre_head" if path == "head" else path.partition("@")[0]
+            seen[name] += 1
+            stages[name if seen[name] == 1 else f"{name}_{seen[name]}"] = last
+    if not (program.classes and weighted):
+        return stages
+    # Weights after the last child get a stage too, so that a frozen body's output can be computed once.
+    if program.heads and weighted[-1] > max(stages.values(), default=0):
+        stages |= {"pre_logits": cut for cut in sorted(cuts) if weighted[-1] <= cut < end}
+
+    # A wrapper's only child would leave nothing to choose when freezing or explaining, so its own children count.
+    only, *others = {steps[n].scope[:depth] for n in weighted}
+    if others or len(steps[weighted[-1]].scope) <= depth:
+        return stages
+    pools = any(steps[n].word == "mean" and child(n) == only[-1].path for n in range(weighted[-1], end))
+    if only[-1].kind == "Sequential" and not pools:
+        return stages
+    names = {number: name for name, number in (_stages(program, depth + 1) | stages).items()}
+    return {names[number]: number for number in sorted(names)}
+
+
+def _cuts(program: Program) -> set[int]:
+    """The steps whose result has a row for each image, and is all that later steps read of the images."""
     steps, varying = program.steps, program.varying
     last_use = {ref.step: n for n, step in enumerate(steps) for ref in step.operands(Ref) if ref.step in varying}
     cuts, reach = set(), 0
-    for number in range(len(steps) - 1):
+    for number in range(1, len(steps) - 1):
+        reach = max(reach, last_use.get(number - 1, 0))
         if number in varying and reach <= number and steps[number].has_rows:
             cuts.add(number)
-        reach = max(reach, last_use.get(number, 0))
-    end = program.heads[0] if program.heads else len(steps)
-    stages: dict[str, int] = {}
-    seen: Counter[str] = Counter(head=1)
-
-    def child(number: int) -> str:
-        scope = steps[number].scope[:depth]
-        return scope[-1].path if scope else ""
-
-    for path, run in groupby(range(1, end), child):
-        if path and (ends := cuts.intersection(run)):
-            seen[name := path.partition("@")[0]] += 1
-            stages["pre_head" if name == "head" else name if seen[name] == 1 else f"{name}_{seen[name]}"] = max(ends)
-    weighted = [n for n in range(end) if any(var.path.startswith("params/") for var in steps[n].operands(Var))]
-    if (
-        program.heads and weighted and weighted[-1] > max(stages.values(), default=0)
-    ):  # or `--freeze body` would miss it
-        before = max((cut for cut in cuts if weighted[-1] <= cut < end), default=0)
-        stages |= {"pre_logits" if "pre_head" in stages else "pre_head": before} if before else {}
-    # A wrapper's only child would leave nothing to choose when freezing or explaining, so its own children count.
-    children = {steps[n].scope[:depth] for n in weighted}
-    if len(children) != 1 or not program.classes or any(len(steps[n].scope) <= depth for n in weighted[-1:]):
-        return stages
-    only = children.pop()[-1]
-    if only.kind == "Sequential" and not any(
-        steps[n].word == "mean" and child(n) == only.path for n in range(weighted[-1], end)
-    ):
-        return stages
-    inner = _stages(program, depth + 1)
-    names = {number: name for name, number in (inner | stages).items()}
-    return {names[number]: number for number in sorted(names)}
+    return cuts

@@ -77,7 +77,7 @@ def capture(module: torch.nn.Module, shape: tuple[int, ...], pick: Callable[[Any
     lengths = {*shape, *(length for tensor in (*module.parameters(), *module.buffers()) for length in tensor.shape)}
     primes = (n for n in count(1009, 2) if all(n % factor for factor in range(3, int(n**0.5) + 1, 2)))
     batch = next(n for n in primes if all(length % n for length in lengths if length))
-    flat, trees, chance = _Flat(module, pick).train(training), list[Any](), _generators()
+    flat, trees, chance = _Flat(afresh(module), pick).train(training), list[Any](), _generators()
     flat.note = lambda tree: trees.append(tree)
     try:
         with _quiet(), torch.autocast("cpu", enabled=False):
@@ -87,7 +87,7 @@ def capture(module: torch.nn.Module, shape: tuple[int, ...], pick: Callable[[Any
     except Exception as error:  # a user's forward pass may raise anything
         raise InputError(_failure(module, error)) from error
     finally:
-        module.eval()
+        afresh(module)
     if _generators() != chance:
         raise InputError(
             "Its forward pass draws from Python's or NumPy's generator, which a trace cannot see. Use torch's."
@@ -100,6 +100,13 @@ def capture(module: torch.nn.Module, shape: tuple[int, ...], pick: Callable[[Any
         if spec.target is not None
     }
     return Capture(program.graph_module, inputs, trees[-1], batch, training)  # type: ignore[arg-type]
+
+
+def afresh(module: torch.nn.Module) -> torch.nn.Module:
+    """In evaluation mode, by way of training mode, on which modules drop what they have cached from their weights."""
+    module.train()
+    module.eval()
+    return module
 
 
 def _blank(module: torch.nn.Module, *shape: int) -> torch.Tensor:

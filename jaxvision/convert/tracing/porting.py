@@ -20,8 +20,6 @@ from jaxvision.store.programs import MOST_STEPS
 
 log = logging.getLogger(__name__)
 
-_GAINS = 2**0.5, 1, 2  # of random kernels; the first under which the output is lively is taken
-
 
 @dataclass(frozen=True)
 class Traced:
@@ -84,10 +82,7 @@ def prove(probe: Probe, traced: Traced, training: bool = True) -> Port:
     if alone := verify.differs_alone(probe, expected):
         _checked(compare, variables, images[:1], alone)
 
-    for gain in _GAINS:
-        verify.randomise(tensors, gain)
-        if verify.spread_of(expected := verify.reference(probe, images)) > LEAST_SPREAD * TOLERANCE:
-            break
+    expected = verify.with_random_weights(probe, tensors)
     if np.isfinite(verify.spread_of(expected)):
         findings["random"] = _checked(compare, verify.variables_of(tensors), images, expected)
     if program.classes > 1 and not traced.endings[0] and expected[0].min() >= 0 and np.allclose(expected[0].sum(1), 1):

@@ -133,6 +133,8 @@ class _Walk:
             with Widened():  # a constant. The copy keeps an in-place operator from changing what others have read
                 args = (args[0].clone(), *args[1:]) if _is_in_place(node) else args
                 return node.target(*args, **kwargs)
+        if args and isinstance(args[0], torch.Tensor) and g.sizes(args[0].shape) != tuple(args[0].shape):
+            args = g.value(args[0]), *args[1:]
         given = examples_of(node)
         g.given, g.out, name = by_schema(node.target, *given), node.meta["val"], name_of(node)
         try:

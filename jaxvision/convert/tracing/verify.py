@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxvision import backend
 from jaxvision.convert.closeness import magnitude, relative_error
-from jaxvision.convert.tracing.capture import flattened
+from jaxvision.convert.tracing.capture import afresh, flattened
 from jaxvision.convert.tracing.probe import Probe
 from jaxvision.convert.tracing.tensors import Tensors
 from jaxvision.convert.tracing.widening import Widened
@@ -27,6 +27,7 @@ from jaxvision.store.tensors import is_float, on_device
 TOLERANCE = 1e-4  # in float32
 TOLERANCE_64 = 1e-6  # most agree to 1e-12, but a deep network with random weights can amplify rounding
 LEAST_SPREAD = 10  # times the tolerance, between the outputs for different images; with less, agreement proves nothing
+_GAINS = 2**0.5, 1, 2, 0.5
 ENDINGS = {"": lambda x: x, "softmax": jax.nn.softmax, "log_softmax": jax.nn.log_softmax, "sigmoid": jax.nn.sigmoid}
 
 
@@ -43,7 +44,22 @@ def variables_of(tensors: Tensors) -> dict[str, Any]:
     return unflatten_dict({path: on_device(array) for path, array in tensors.arrays().items()}, sep="/")
 
 
-def randomise(tensors: Tensors, gain: float) -> None:
+def with_random_weights(probe: Probe, tensors: Tensors) -> list[np.ndarray]:
+    """The outputs, at the first scale of kernels at which they depend on the images and not on rounding."""
+    noises = {}
+    for gain in _GAINS:
+        _randomise(tensors, gain)
+        outputs, nudged = reference(probe, probe.images), reference(probe, probe.images * (1 + 2**-22))
+        noises[gain] = max(
+            (relative_error(*both) for both in zip(nudged, outputs, strict=True) if is_float(both[0])), default=0
+        )
+        if spread_of(outputs) > LEAST_SPREAD * TOLERANCE and noises[gain] < TOLERANCE / 10:
+            return outputs
+    _randomise(tensors, min(noises, key=noises.__getitem__))
+    return reference(probe, probe.images)
+
+
+def _randomise(tensors: Tensors, gain: float) -> None:
     """Weights under which every layer matters, which an all-zero head or a tiny layer scale would prevent."""
     generator = torch.Generator().manual_seed(0)
     for path, tensor in tensors.sources.items():
@@ -63,6 +79,7 @@ def randomise(tensors: Tensors, gain: float) -> None:
 
 def reference(probe: Probe, images: torch.Tensor) -> list[np.ndarray]:
     """The module's outputs in evaluation mode, channels last."""
+    afresh(probe.module)
     with torch.no_grad(), torch.random.fork_rng([]):
         return [_last(x).numpy() for x in flattened(probe(images))[0]]
 

@@ -181,6 +181,29 @@ def test_tied_frozen_pruned_and_parametrised_weights_train_and_come_back(tmp_pat
     assert back.twin.weight is back.once.weight and error(result.classifier(last(images)), back(images).detach()) < 1e-5
 
 
+class Caching(nn.Module):
+    """It keeps a table for evaluation, as LeViT does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.cache = nn.Parameter(torch.rand(4, 1, 1)), {}
+
+    def train(self, mode=True):
+        self.cache = {} if mode else self.cache
+        return super().train(mode)
+
+    def forward(self, x):
+        return x * (self.weight.exp() if self.training else self.cache.setdefault("table", self.weight.exp()))
+
+
+def test_a_table_cached_from_weights_follows_them(tmp_path):
+    module, images = Around(lambda m, x: m.inner(x), inner=Caching()).eval(), torch.randn(2, 3, 16, 16)
+    with torch.no_grad():
+        module(images)
+    result = tuned(jv.from_torch(module, example=images, preprocess=PLAIN), tmp_path / "run", learning_rate=0.1)
+    assert error(result.classifier(last(images)), jv.to_torch(result.classifier, module)(images).detach()) < 1e-5
+
+
 def test_what_no_gradient_reaches_is_not_decayed(tmp_path):
     start = jv.from_torch(Around(lambda _, x: x.detach()), example=torch.zeros(1, 3, 16, 16), preprocess=PLAIN)
     before, after = (x.variables["params"] for x in (start, tuned(start, tmp_path / "run").classifier))
