@@ -59,7 +59,8 @@ def platform() -> str:
 
 def is_ampere_or_later() -> bool:
     """Whether the device is an NVIDIA card that has bfloat16 and flash attention. A T4 or a V100 has neither."""
-    return "cuda" in device().client.platform_version and float(device().compute_capability) >= 8
+    capability = getattr(device(), "compute_capability", "")  # AMD's is a name, such as gfx90a
+    return capability[:1].isdigit() and float(capability) >= 8
 
 
 def training_dtype() -> str:

@@ -12,9 +12,8 @@ from jaxvision import backend
 
 @pytest.fixture
 def card(monkeypatch):
-    def insert(capability="9.0", runtime="PJRT C API\ncuda 13000"):
-        client = SimpleNamespace(platform_version=runtime)
-        device = SimpleNamespace(platform="gpu", compute_capability=capability, client=client)
+    def insert(capability="9.0"):
+        device = SimpleNamespace(platform="gpu", compute_capability=capability)
         monkeypatch.setattr(backend, "device", lambda: device)
 
     return insert
@@ -46,17 +45,11 @@ def test_no_host_waits_for_another_to_tune_its_kernels(card, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("machine", "dtype"),
-    [
-        (["7.0"], "float32"),
-        (["7.5"], "float32"),
-        (["8.0"], "bfloat16"),
-        (["12.0"], "bfloat16"),
-        (["gfx90a", "rocm 70000"], "float32"),
-    ],
+    ("capability", "dtype"),
+    [("7.0", "float32"), ("7.5", "float32"), ("8.0", "bfloat16"), ("12.0", "bfloat16"), ("gfx90a", "float32")],
 )
-def test_the_precision_suits_the_card(card, machine, dtype):
-    card(*machine)
+def test_the_precision_suits_the_card(card, capability, dtype):
+    card(capability)
     assert backend.training_dtype() == dtype
 
 

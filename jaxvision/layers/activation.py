@@ -10,7 +10,11 @@ from jaxvision.layers.lowerings import choose
 
 def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`max(x, 0)`, with gradient 0 at 0."""
-    return choose(_relu, jax.nn.relu)(x) if x.shape[-1] >= FEW_CHANNELS else jax.nn.relu(x)
+    return choose(_relu if x.shape[-1] >= FEW_CHANNELS else jax.nn.relu, _plain_relu)(x)
+
+
+def _plain_relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.where(x <= 0, 0, x)  # a maximum that XLA fuses into a sum can lose a NaN
 
 
 @jax.custom_jvp

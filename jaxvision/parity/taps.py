@@ -54,7 +54,7 @@ def flax_taps(
     order: list[str] = []
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        x, path = method(*args, **kwargs), context.module.path
+        x, path = method(*args, **kwargs), context.module.path if context.module.scope else ()
         staged = stages and context.method_name == "stage"
         called = context.method_name == "__call__" and len(path) > stages and not isinstance(context.module, nn.Dropout)
         if not ((staged or called) and isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)):

@@ -195,7 +195,7 @@ def test_a_module_that_no_family_computes_is_ported_unless_one_is_named(build, n
     [
         (partial(own.vgg, (2, 1, 1, 1, 2), True), {"image_size": 32, "dropout": 0}),
         (own.sequential_vit, {"attention_scaling": "after_softmax"}),
-        (partial(own.sequential_vit, partial(own.SeparateAttention, True, "abc")), {"qkv_order": "kqv"}),
+        (partial(own.sequential_vit, partial(own.SeparateAttention, fixed=True, names="abc")), {"qkv_order": "kqv"}),
         (
             partial(own.sequential_vit, own.InterleavedAttention),
             {"attention_scaling": "width", "qkv_packing": "interleaved"},

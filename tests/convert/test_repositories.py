@@ -73,7 +73,7 @@ def with_arguments(**arguments):
         (TIMM | {"architecture": "hf-hub:someone/net"}, "has no architecture 'hf-hub:someone/net'"),
         (TIMM | {"global_pool": "avg"}, "Missing key.*fc_norm"),
         (with_arguments(init_values=1e-5), "Missing key.*ls1"),
-        (with_arguments(init_values=1e-5, depth=10**6), "depth=1000000"),
+        (with_arguments(init_values=1e-5, depth=10**6), "depth must be .* not 1000000"),
         (with_arguments(init_values=1e-5, embed_dim=2**16), "far more than it has"),
         (with_arguments(img_size=[12, 16]), "Input width"),
         (with_arguments(depth=3), "lack encoder.layers.encoder_layer_2"),

@@ -29,12 +29,12 @@ def written(x):
     part = y[:, 1:]
     y[:, 0] = x[:, 3] * 2
     y.permute(0, 2, 3, 1)[:, 2:4] += 1
-    part.relu_()
+    part.clamp_(min=0)
     z[1:, ::2].fill_(3)
     y.view(len(y), -1)[:, :5].zero_()
     y[:, PLACES[:2]] = x[:, :2] / 2
     y[y > 1.5] = 1.0
-    return y + z, part
+    return y + z * torch.tensor(2.0), part
 
 
 def unseen(x):
