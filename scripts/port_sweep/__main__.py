@@ -2,14 +2,15 @@
 
 import json
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import tyro
 
 from scripts.markdown import header, line
-from scripts.port_sweep.catalogue import entries
+from scripts.port_sweep.catalogue import Entry, entries
 from scripts.port_sweep.measure import measure
 
 LOGITS, TRAINING = 1e-4, 1e-9
@@ -31,16 +32,23 @@ def main(
     rows = {(row["library"], row["name"]): row for row in map(json.loads, out.read_text().splitlines())}
     done = {key for key, row in rows.items() if not (again and _miss(row))}
     chosen = [x for x in entries() if not only or {x.library, x.family, x.name} & set(only)]
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["scripts.port_sweep.measure"])
-    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-        for future in as_completed(pool.submit(measure, x) for x in chosen if (x.library, x.name) not in done):
+    multiprocessing.set_forkserver_preload(["scripts.port_sweep.measure"])
+    with ThreadPoolExecutor(workers) as pool:
+        for future in as_completed(pool.submit(_apart, x) for x in chosen if (x.library, x.name) not in done):
             row = future.result()
             rows[row["library"], row["name"]] = row
             with out.open("a") as file:
                 print(json.dumps(row), file=file)
-            print(row["name"], f"{row['seconds']:.0f} s", _miss(row) or "ok", flush=True)
+            print(row["name"], f"{row.get('seconds', 0):.0f} s", _miss(row) or "ok", flush=True)
     report(list(rows.values()))
+
+
+def _apart(entry: Entry) -> dict[str, Any]:
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            return process.submit(measure, entry).result()
+    except BrokenExecutor:
+        return asdict(entry) | {"refused": "Its process died, probably for want of memory. Try --again --workers 1."}
 
 
 def _miss(row: dict[str, Any]) -> str:
