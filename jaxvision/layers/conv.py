@@ -1,5 +1,6 @@
 """Convolution layers."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxvision.backend import wide
 from jaxvision.layers import init
 from jaxvision.layers.dense import dense
-from jaxvision.layers.lowerings import choose, general, lowered
+from jaxvision.layers.lowerings import choose, folded_norm, general, lowered
 from jaxvision.layers.lowerings.general import Bias, Images, Kernel
 from jaxvision.layers.lowerings.matmul import add_bias
 from jaxvision.layers.lowerings.taps import Sides, Taps, pair
@@ -117,5 +118,20 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
         form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "use_bias": self.use_bias}
-        x = Conv(self.features, self.size, **form, kernel_init=init.he_fan_out, bias_init=init.zeros, name="conv")(x)
-        return BatchNorm(name="norm")(x, train)
+        kind = _KernelOnly if train and self._folds(x) else Conv
+        y = kind(self.features, self.size, **form, kernel_init=init.he_fan_out, bias_init=init.zeros, name="conv")(x)
+        norm, steps = BatchNorm(name="norm"), (1, self.stride, self.stride, 1)
+        return norm(y, train) if kind is Conv else norm(lax.slice(x, (0,) * 4, x.shape, steps), train, kernel=y[0, 0])
+
+    @nn.nowrap
+    def _folds(self, x: Images) -> bool:
+        pays = folded_norm.pays(math.prod(x.shape[:3]) // self.stride**2, x.shape[-1], self.features, x.dtype)
+        return self.size == 1 and not self.use_bias and choose(fast=pays, plain=False)
+
+
+class _KernelOnly(Conv):
+    """Leaves the product to the norm that follows."""
+
+    @nn.compact
+    def __call__(self, x: Images) -> Kernel:
+        return self.weights(x.shape[-1], self.features, wide(x.dtype))[0]

@@ -40,14 +40,13 @@ def modes(case: Case) -> list[str]:
 def measure(case: Case, rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Row:
     """The sides prepare one after another: each times kernels to choose among them, and needs the device to itself."""
     with ExitStack() as stack:
-        workers, sides = {}, {}
-        for mode in modes(case):
-            workers[mode] = stack.enter_context(_start(case, mode))
-            sides[mode] = _reply(workers[mode])
+        workers = {mode: stack.enter_context(_start(case, mode)) for mode in modes(case)}
+        for worker in workers.values():
+            _reply(worker)  # its imports are done
+        sides = {mode: _ask(worker, "prepare") for mode, worker in workers.items()}
         for _ in range(rounds):
             for mode, worker in workers.items():
-                print(seconds, file=worker.stdin, flush=True)
-                reply = _reply(worker)
+                reply = _ask(worker, seconds)
                 sides[mode].setdefault("rates", []).append(reply["images_per_second"])
                 sides[mode]["peak_bytes"] = reply["peak_bytes"]
     return _row(case, sides, matrix_rate)
@@ -57,6 +56,11 @@ def _start(case: Case, mode: str) -> subprocess.Popen[str]:
     command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
     environment = {**os.environ, "GLIBC_TUNABLES": ALLOCATOR if mode.startswith("jax") else TORCH_ALLOCATOR}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _ask(worker: subprocess.Popen[str], line: object) -> dict[str, Any]:
+    print(line, file=worker.stdin, flush=True)
+    return _reply(worker)
 
 
 def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:

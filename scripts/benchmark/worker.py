@@ -1,4 +1,4 @@
-"""One side of one row, in a process of its own. It prepares, then times a round for each line on standard input."""
+"""One side of one row, in a process of its own. At a line of input it prepares, and at each other it times a round."""
 
 import json
 import os
@@ -48,6 +48,8 @@ def serve(case: Case, mode: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     library = import_module("scripts.benchmark." + ("jax_side" if mode.startswith("jax") else "torch_side"))
+    print("{}", file=replies)
+    input()  # its turn to prepare
     start = time.perf_counter()
     side = library.prepare(case, mode)
 
