@@ -106,8 +106,10 @@ def attention_rollout(model: Network, variables: Variables, images: Images) -> H
     blocks = _attention(model, variables, images)
     tokens = blocks[0].shape[-1]
     grid = model.image_size // model.patch_size if isinstance(model, ViT) else math.isqrt(tokens)
-    by_first = model.pool == "cls" if isinstance(model, ViT) else tokens > grid**2
+    by_first = model.pool != "mean" if isinstance(model, ViT) else tokens > grid**2
     pooled = jnp.arange(tokens) == 0 if by_first else jnp.ones(tokens)
+    if isinstance(model, ViT) and model.pool == "cls+mean":
+        pooled = pooled.astype(jnp.float32).at[-(grid**2) :].set(1 / grid**2)
     flow = jnp.broadcast_to(pooled.astype(jnp.float32), (len(images), tokens))
     for weights in reversed(blocks):
         flow = (flow + jnp.einsum("bq,bqk->bk", flow, weights.mean(1), precision=backend.PRECISION)) / 2

@@ -4,6 +4,7 @@ from jaxvision.models import MODELS, create_model
 from jaxvision.parity.twins import narrow
 
 FLAGSHIPS = ["lenet5", "alexnet", "alexnet_tv", "vgg16", "vit_b16", "resnet50"]
+FLAGSHIPS += ["dinov2_s14", "convnext_tiny", "mobilenet_v3_large", "efficientnet_b0"]
 
 # Names that differ only in width and depth share a narrow member, which takes the first one's name.
 _first_names = {narrow(model): name for name, model in reversed(MODELS.items())}
@@ -33,6 +34,21 @@ VARIANTS = {
         "vit_b16", num_heads=8, eps=1e-5, pool="mean", in_channels=1, dropout=0.1, attention_dropout=0.1, drop_path=0.1
     ),
     "vit-plain-remat": variant("vit_b16", fast=False, remat=True, mlp_width=None),
+    "dinov2-registers": variant(
+        "dinov2_s14",
+        registers=2,
+        class_position=False,
+        position_grid=4,
+        antialias=False,
+        pool="cls+mean",
+        image_size=27,
+    ),
+    "convnext-plain-remat": variant(
+        "convnext_tiny", fast=False, remat=True, in_channels=1, depths=(1, 2, 1, 1), width=4, eps=1e-2, drop_path=0.1
+    ),
+    "efficientnet-plain": variant(
+        "efficientnet_b0", fast=False, in_channels=1, depth_percent=40, momentum=0.3, dropout=0.1
+    ),
     "resnet-plain-remat": variant(
         "resnet18", fast=False, remat=True, in_channels=1, depths=(1, 1, 1, 1), drop_path=0.1
     ),

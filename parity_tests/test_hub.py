@@ -23,6 +23,9 @@ REPOSITORIES = [
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
     "google/vit-base-patch16-224",
     "microsoft/resnet-50",
+    "timm/convnext_tiny.fb_in22k_ft_in1k",
+    "timm/mobilenetv3_large_100.ra_in1k",
+    "timm/efficientnet_b0.ra_in1k",
 ]
 
 
@@ -112,3 +115,23 @@ def test_converting_vgg16_takes_under_three_times_its_size(tmp_path, target):
         command, check=True, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
     )
     assert int(status.stdout.partition("VmHWM:")[2].split()[0]) * 1024 < 3 * 553e6
+
+
+@pytest.mark.real_data
+@torch.no_grad()
+@pytest.mark.parametrize("repository", ["facebook/dinov2-small", "timm/vit_small_patch14_reg4_dinov2.lvd142m"])
+def test_dinov2_features_from_the_image_file_on(repository, photographs):
+    import timm
+    import transformers
+
+    paths, classifier = list(photographs)[:4], jv.load(repository, num_classes=2, image_size=224)
+    images = [Image.open(path).convert("RGB") for path in paths]
+    if repository.startswith("timm/"):
+        module = timm.create_model(f"hf-hub:{repository}", pretrained=True, img_size=224).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_data_config({"img_size": 224}, model=module))
+        theirs = module(torch.stack([transform(image) for image in images]))
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(repository, backend="pil")
+        tokens = transformers.AutoModel.from_pretrained(repository)(**processor(images, return_tensors="pt"))[0]
+        theirs = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+    assert error(classifier.embed(paths), theirs) < 1e-4

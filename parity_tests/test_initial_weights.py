@@ -23,6 +23,9 @@ WIDE = {
     "vgg11_bn": {"depths": (1, 1, 1, 1, 1), "channels": (32, 16, 16, 16, 16), "hidden": 128},
     "vit_ti16": {"depth": 1},
     "resnet18": {"depths": (1, 1, 1, 1), "width": 16},
+    "dinov2_s14": {"depth": 1, "registers": 4},
+    "convnext_atto": {"depths": (1, 1, 1, 1)},
+    "efficientnet_b0": {"depth_percent": 10, "width_percent": 50},
 }
 
 
@@ -56,8 +59,11 @@ def test_flax_draws_as_the_reference_does(name):
         ("vgg11_bn", {}, tv.vgg11_bn),
         ("vit_ti16", {"depth": 1}, partial(tv.VisionTransformer, 224, 16, 1, 3, 192, 768)),
         ("resnet18", {}, tv.resnet18),
+        ("convnext_tiny", {}, tv.convnext_tiny),
+        ("mobilenet_v3_small", {}, tv.mobilenet_v3_small),
+        ("efficientnet_b0", {}, tv.efficientnet_b0),
     ],
-    ids=["alexnet", "vgg", "vit", "resnet"],
+    ids=["alexnet", "vgg", "vit", "resnet", "convnext", "mobilenet", "efficientnet"],
 )
 def test_the_reference_draws_as_torchvision_does(name, options, build):
     torch.manual_seed(0)

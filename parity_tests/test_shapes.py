@@ -16,9 +16,11 @@ def test_the_tables_hold_the_same_names():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_options_stages_counts_and_flops(name):
-    model = MODELS[name]
+    grid = getattr(MODELS[name], "position_grid", None)  # PyTorch counts nothing for resampling it
+    options = {"image_size": grid * MODELS[name].patch_size} if grid else {}
+    model = MODELS[name].clone(**options)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        module = torch_ref.create_model(name).eval()
+        module = torch_ref.create_model(name, **options).eval()
         stages = module.stages(torch.empty(1, model.in_channels, model.image_size, model.image_size))
     summary = summarize(model)
 

@@ -11,6 +11,7 @@ from jaxvision.convert.closeness import relative_error
 from jaxvision.models import MODELS, create_model
 from jaxvision.parity.comparison import to_channels_first
 from jaxvision.parity.twins import random_images, random_twin
+from parity_tests.members import FLAGSHIPS
 
 RENAMED = {"alexnet_tv": "alexnet", "vit_b16": "vit_b_16", "vit_b32": "vit_b_32", "vit_l16": "vit_l_16"}
 SHARED = {name: RENAMED.get(name, name) for name in MODELS if name != "alexnet"}
@@ -32,7 +33,7 @@ def test_same_tensors_in_the_same_order(name):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("name", ["alexnet_tv", "vgg16", "vit_b16", "resnet50"])
+@pytest.mark.parametrize("name", [name for name in (*FLAGSHIPS, "mobilenet_v3_small") if name in SHARED])
 def test_full_size_logits(name, measured):
     module, _ = random_twin(MODELS[name])
     oracle, images = loaded(partial(tv.get_model, SHARED[name]), module), to_channels_first(random_images(MODELS[name]))
@@ -56,6 +57,8 @@ SMALL = {
     "resnet18": ({"depths": (1, 2, 1, 1)}, partial(tv.ResNet, tv.resnet.BasicBlock, [1, 2, 1, 1])),
     "resnet50": ({"depths": (2, 1, 1, 1)}, partial(tv.ResNet, tv.resnet.Bottleneck, [2, 1, 1, 1])),
     "alexnet_tv": ({}, tv.alexnet),
+    "convnext_tiny": ({"drop_path": 0.1}, tv.convnext_tiny),
+    "efficientnet_b0": ({}, tv.efficientnet_b0),
 }
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from torch_ref import alexnet, lenet, resnet, vgg, vit
+from torch_ref import alexnet, convnext, lenet, mobilenet, resnet, vgg, vit
 from torch_ref.network import Network, Presets
 
 MODELS: Presets = lenet.PRESETS | alexnet.PRESETS | vgg.PRESETS | vit.PRESETS | resnet.PRESETS
+MODELS |= convnext.PRESETS | mobilenet.PRESETS
 
 
 def create_model(name: str, /, *, dtype: torch.dtype | None = None, **options: Any) -> Network:

@@ -1,4 +1,4 @@
-"""The Vision Transformer (Dosovitskiy et al., 2021)."""
+"""The Vision Transformer (Dosovitskiy et al., 2021), with the options of DINOv2 (Oquab et al., 2024)."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -51,9 +51,11 @@ class Block(nn.Module):
         dropout: float,
         attention_dropout: float,
         drop_path: float,
+        layer_scale: bool,
     ) -> None:
         super().__init__()
         self.drop_path = drop_path
+        self.scale_1, self.scale_2 = (nn.Parameter(torch.full((width,), 1e-5)) if layer_scale else None for _ in "12")
         self.ln_1 = nn.LayerNorm(width, eps)
         self.self_attention = SelfAttention(width, num_heads, attention_dropout)
         self.dropout = nn.Dropout(dropout)
@@ -65,8 +67,11 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(fc1, nn.GELU(), nn.Dropout(dropout), fc2, nn.Dropout(dropout))
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = x + drop_path(self.dropout(self.self_attention(self.ln_1(x), mask)), self.drop_path, self.training)
-        return x + drop_path(self.mlp(self.ln_2(x)), self.drop_path, self.training)
+        x = x + self._branch(self.dropout(self.self_attention(self.ln_1(x), mask)), self.scale_1)
+        return x + self._branch(self.mlp(self.ln_2(x)), self.scale_2)
+
+    def _branch(self, y: Tensor, scale: Tensor | None) -> Tensor:
+        return drop_path(y if scale is None else y * scale, self.drop_path, self.training)
 
 
 class Encoder(nn.Module):
@@ -74,10 +79,10 @@ class Encoder(nn.Module):
 
     pos_embedding: Tensor
 
-    def __init__(self, grid: int, width: int, learned: bool, blocks: list[Block], eps: float) -> None:
+    def __init__(self, grid: int, width: int, learned: bool, extra: int, blocks: list[Block], eps: float) -> None:
         super().__init__()
         if learned:
-            self.pos_embedding = nn.Parameter(torch.empty(1, 1 + grid * grid, width).normal_(std=0.02))
+            self.pos_embedding = nn.Parameter(torch.empty(1, extra + grid * grid, width).normal_(std=0.02))
         else:
             self.register_buffer("pos_embedding", sincos_positions(grid, width)[None], persistent=False)
         self.layers = nn.ModuleDict({f"encoder_layer_{index}": block for index, block in enumerate(blocks)})
@@ -93,15 +98,23 @@ class ViT(Network):
     depth: int = 12
     num_heads: int = 12
     mlp_width: int | None = None  # None: four times the width
-    pool: Literal["cls", "mean"] = "cls"  # the class token, or the mean of all tokens including it
+    # The class token; the mean of all tokens including it; or, each normalised first, it beside the patches' mean.
+    pool: Literal["cls", "mean", "cls+mean"] = "cls"
     eps: float = 1e-6  # of every LayerNorm
     positions: Literal["learned", "sincos"] = "learned"
     dropout: float = 0.0
     attention_dropout: float = 0.0
     drop_path: float = 0.0  # stochastic depth, rising from 0 at the first block to this at the last
+    layer_scale: bool = False  # a learned weight for each channel of each residual branch
+    registers: int = 0  # learned tokens that have no position and that no pool but "mean" reads
+    class_position: bool = True  # whether the learned table has a row for the class token
+    position_grid: int | None = None  # the side of that table, if it is resampled to fit images of any size
+    antialias: bool = True  # in that resampling, which is bicubic
 
     def setup(self) -> None:
         self.class_token = nn.Parameter(torch.zeros(1, 1, self.width))
+        if self.registers:
+            self.register_tokens = nn.Parameter(torch.empty(1, self.registers, self.width).normal_(std=1e-6))
         self.conv_proj = nn.Conv2d(self.in_channels, self.width, self.patch_size, self.patch_size)
         blocks = [
             Block(
@@ -112,27 +125,47 @@ class ViT(Network):
                 dropout=self.dropout,
                 attention_dropout=self.attention_dropout,
                 drop_path=self.drop_path * index / max(self.depth - 1, 1),
+                layer_scale=self.layer_scale,
             )
             for index in range(self.depth)
         ]
-        grid = self.image_size // self.patch_size
-        self.encoder = Encoder(grid, self.width, self.positions == "learned", blocks, self.eps)
-        self.heads = nn.Sequential(OrderedDict(head=nn.Linear(self.width, self.num_classes)))
+        self.grid = self.position_grid or self.image_size // self.patch_size
+        self.encoder = Encoder(
+            self.grid, self.width, self.positions == "learned", self.class_position, blocks, self.eps
+        )
+        features = 2 * self.width if self.pool == "cls+mean" else self.width
+        self.heads = nn.Sequential(OrderedDict(head=nn.Linear(features, self.num_classes)))
         for weights in (*self.conv_proj.parameters(), *self.heads.parameters()):
             nn.init.zeros_(weights)
         nn.init.kaiming_normal_(self.conv_proj.weight, nonlinearity="linear")
 
     def forward(self, images: Tensor, stage: Stage = unobserved, mask: Tensor | None = None) -> Tensor:
         """`mask` is [batch or 1, heads or 1, tokens, tokens]: True where a query (row) may attend to a key."""
-        x = self.conv_proj(images).flatten(2).transpose(1, 2)
-        x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
-        x = F.dropout(stage("embed", x + self.encoder.pos_embedding.to(x)), self.dropout, self.training)
+        maps = self.conv_proj(images)
+        x = torch.cat([self.class_token.expand(maps.shape[0], -1, -1), maps.flatten(2).transpose(1, 2)], dim=1)
+        x = x + self._positions(maps.shape[2:]).to(x)
+        if self.registers:
+            x = torch.cat([x[:, :1], self.register_tokens.expand(x.shape[0], -1, -1), x[:, 1:]], dim=1)
+        x = F.dropout(stage("embed", x), self.dropout, self.training)
         for index, block in enumerate(self.encoder.layers.values()):
             x = stage(f"block{index}", block(x, mask))
-        x = x[:, 0] if self.pool == "cls" else x.mean(1)
-        return stage("head", self.heads(stage("norm", self.encoder.ln(x))))
+        if self.pool == "cls+mean":
+            x = self.encoder.ln(x)
+            x = torch.cat([x[:, 0], x[:, 1 + self.registers :].mean(1)], dim=1)
+        else:
+            x = self.encoder.ln(x[:, 0] if self.pool == "cls" else x.mean(1))
+        return stage("head", self.heads(stage("norm", x)))
+
+    def _positions(self, size: tuple[int, ...]) -> Tensor:
+        table = self.encoder.pos_embedding if self.class_position else F.pad(self.encoder.pos_embedding, (0, 0, 1, 0))
+        if not self.position_grid or size == (self.grid, self.grid):
+            return table
+        patches = table[:, 1:].transpose(1, 2).unflatten(2, (self.grid, self.grid))
+        patches = F.interpolate(patches, size, mode="bicubic", antialias=self.antialias)
+        return torch.cat([table[:, :1], patches.flatten(2).transpose(1, 2)], dim=1)
 
 
+_dinov2 = partial(ViT, patch_size=14, layer_scale=True, position_grid=37)
 PRESETS: Presets = {
     "vit_compact": partial(
         ViT,
@@ -151,4 +184,7 @@ PRESETS: Presets = {
     "vit_b16": ViT,
     "vit_b32": partial(ViT, patch_size=32),
     "vit_l16": partial(ViT, width=1024, depth=24, num_heads=16),
+    "dinov2_s14": partial(_dinov2, width=384, num_heads=6),
+    "dinov2_b14": _dinov2,
+    "dinov2_l14": partial(_dinov2, width=1024, depth=24, num_heads=16),
 }

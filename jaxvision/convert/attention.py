@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from einops import rearrange
 
-from jaxvision.convert.converter import USE_MODULE
-from jaxvision.convert.state_layers import Layer, by_number, stem
+from jaxvision.convert.converter import USE_MODULE, Layout
+from jaxvision.convert.state_layers import Layer, by_number, split_layers, stem
 from jaxvision.errors import InputError, some, unknown
 from jaxvision.store.tensors import State
 
+BLOCK = "encoder.layers.encoder_layer_{}."
 # Separate projections get these names on the way, and are then stacked into torchvision's one.
 QUERY, KEY, VALUE, FUSED = (f"self_attention.{name}" for name in ("query.", "key.", "value.", "in_proj_"))
 OUT = "self_attention.out_proj."
@@ -98,3 +99,40 @@ def norms_in_order(norms: list[Layer], depth: int) -> list[Layer]:
         second = groups[groups[0] is first[0]]
         return [layer for pair in zip(first[0], second, strict=True) for layer in pair] + groups[2]
     raise InputError(f"The order of the norms {some(stem(group[0]) for group in groups)} is ambiguous. {USE_MODULE}")
+
+
+def looks_like_vit(state: State) -> bool:
+    """One convolution, for the patches, and many dense layers."""
+    ranks = [len(layer.shape) for layer in split_layers(state)[0]]
+    return ranks.count(4) == 1 and ranks.count(2) >= 4 and ranks.count(1) >= 3
+
+
+def under_our_names(state: State, traced: bool) -> tuple[Layout, State]:
+    """A ViT with its author's names, under torchvision's. `traced`: `state` is in the order of the forward pass."""
+    layers, rest = split_layers(state)
+    (patches,), dense, norms = ([layer for layer in layers if len(layer.shape) == ndim] for ndim in (4, 2, 1))
+    width, depth = patches.shape[0], len(norms) // 2
+    count = (len(dense) - 1) / depth
+    if len(norms) % 2 == 0 or count not in (4, 6) or len(layers) != 1 + len(dense) + len(norms):
+        raise InputError(
+            f"These weights resemble a ViT's, but {len(norms)} norms and {len(dense)} dense layers do not make "
+            "pre-norm blocks, a last norm and a head, which is the form that jaxvision implements."
+        )
+    if not traced:
+        dense, norms = dense_in_order(dense, width, depth), norms_in_order(norms, depth)
+    projections = [FUSED] if count == 4 else [QUERY, KEY, VALUE]
+    names = [BLOCK.format(n) + name for n in range(depth) for name in (*projections, OUT, "mlp.0.", "mlp.3.")]
+    names += ["heads.head.", *(BLOCK.format(n) + f"ln_{i}." for n in range(depth) for i in (1, 2)), "encoder.ln."]
+    renamed = patches.renamed("conv_proj.", traced)
+    for layer, name in zip(dense + norms, names, strict=True):
+        renamed |= layer.renamed(name, traced)
+    for key, value in rest.items():
+        role = "class_token" if value.size == width else "encoder.pos_embedding"
+        renamed[role if value.shape[-1:] == (width,) and role not in renamed else key] = value
+
+    asked = ["num_heads", "eps", "pool"]
+    if not dense[0].name.endswith("in_proj_"):  # nn.MultiheadAttention leaves no room for other conventions
+        asked += ["attention_scaling", "qkv_packing" if count == 4 else "qkv_order"]
+    order = "".join(role_of(layer) for layer in dense[:3])
+    implied = {"qkv_order": order} if count == 6 and sorted(order) == ["k", "q", "v"] else {}
+    return Layout("", "", implied=implied, asked=tuple(x for x in asked if x not in implied)), renamed

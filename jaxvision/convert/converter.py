@@ -111,6 +111,7 @@ class Converter:
     # Live modules
 
     gain: float = 2**0.5  # at which random weights let every layer matter
+    operators: str = ""  # PyTorch's that it may call, besides the common ones
 
     def usual_sizes(self, module: Any, kernels: Sequence[Sequence[int]], stated: list[Any]) -> list[Any]:
         """The image sizes to try if the module starts like one of this family. The first kernel reads the image."""
@@ -119,6 +120,10 @@ class Converter:
     def observe(self, trace: Trace) -> Options:
         """The options that the calls show. Verification has the last word on each."""
         return {}
+
+    def highest_drop(self, revealed: Options) -> float:
+        """The highest rate that any block has, as a share of `drop_path`."""
+        return 1
 
     def takes_any_size(self, model: Any) -> bool:
         return False
@@ -131,7 +136,7 @@ class Converter:
     timm_options: ClassVar[Mapping[str, str]] = {}  # its `model_args` that are our options
     timm_rates: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # each of our rates, and those that together do the same
     timm_fixed: ClassVar[Mapping[str, tuple[Any, ...]]] = {"act_layer": ("relu",), "global_pool": ("avg", "fast")}
-    in_transformers: str | None = None  # its `model_type`
+    in_transformers: tuple[str, ...] = ()  # its `model_type`s
     transformers_processor: str = ""
     transformers_settings: str = ""  # a pattern for those that `from_transformers` reads
 

@@ -83,7 +83,7 @@ def settle(found: Match, name: str | None, options: dict[str, Any]) -> Weights:
         raise InputError(f"{key} does not apply to a {found.family.__name__}, whose weights these are.")
     preset = _preset(found, name, options)
     settled = found.implied | found.revealed | options
-    head = converter.table(found.family())["head"]
+    head = converter.table(found.family(**found.revealed))["head"]
     state, headless = found.state, not found.state.keys() & {head + "weight", head + "bias"}
     if headless or "num_classes" not in options:
         settled["num_classes"] = (

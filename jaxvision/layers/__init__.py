@@ -16,6 +16,7 @@ from jaxvision.layers.norm import (
     batch_norm,
     group_norm,
     layer_norm,
+    layer_scale,
     local_response_norm,
     standardize,
 )
@@ -49,6 +50,7 @@ __all__ = [
     "gelu",
     "group_norm",
     "layer_norm",
+    "layer_scale",
     "leaky_relu",
     "length",
     "local_response_norm",

@@ -114,19 +114,23 @@ class ConvNorm(nn.Module):
     size: int
     stride: int = 1
     use_bias: bool = False
+    groups: int = 1
+    eps: float = 1e-5
+    momentum: float = 0.1
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
-        form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "use_bias": self.use_bias}
+        form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "groups": self.groups}
+        form |= {"use_bias": self.use_bias, "kernel_init": init.he_fan_out, "bias_init": init.zeros}
         kind = _KernelOnly if train and self._folds(x) else Conv
-        y = kind(self.features, self.size, **form, kernel_init=init.he_fan_out, bias_init=init.zeros, name="conv")(x)
-        norm, steps = BatchNorm(name="norm"), (1, self.stride, self.stride, 1)
+        y = kind(self.features, self.size, **form, name="conv")(x)
+        norm, steps = BatchNorm(momentum=self.momentum, eps=self.eps, name="norm"), (1, self.stride, self.stride, 1)
         return norm(y, train) if kind is Conv else norm(lax.slice(x, (0,) * 4, x.shape, steps), train, kernel=y[0, 0])
 
     @nn.nowrap
     def _folds(self, x: Images) -> bool:
         pays = folded_norm.pays(math.prod(x.shape[:3]) // self.stride**2, x.shape[-1], self.features, x.dtype)
-        return self.size == 1 and not self.use_bias and choose(fast=pays, plain=False)
+        return self.size == self.groups == 1 and not self.use_bias and choose(fast=pays, plain=False)
 
 
 class _KernelOnly(Conv):

@@ -5,11 +5,13 @@ from jax.nn.initializers import Initializer
 
 # `nn.Linear` and `nn.Conv2d`: uniform within 1 / sqrt(fan_in).
 torch_default = initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+uniform_fan_out = initializers.variance_scaling(1 / 3, "fan_out", "uniform")
 he_fan_in = initializers.variance_scaling(2, "fan_in", "normal")
 he_fan_out = initializers.variance_scaling(2, "fan_out", "normal")
 lecun = initializers.variance_scaling(1, "fan_in", "normal")
 xavier = initializers.xavier_uniform()
 normal = initializers.normal
+constant = initializers.constant
 zeros = initializers.zeros
 
 

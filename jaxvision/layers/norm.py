@@ -84,6 +84,11 @@ class LayerNorm(_Affine):
         return layer_norm(x, *self.weights(x), eps=self.eps)
 
 
+def layer_scale(x: Tokens, scale: Float[Array, "c *ones"]) -> Tokens:
+    """Multiplies each channel by its own weight, which lets a residual branch start near zero."""
+    return (x.astype(wide(x.dtype)) * jnp.broadcast_to(scale.ravel(), x.shape)).astype(x.dtype)
+
+
 def _layer_norm(x: Tokens, scale: Channels, bias: Channels, eps: float) -> Tokens:
     return _layer_forward(x, scale, bias, eps)[0]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxvision.errors import InputError, unknown
-from jaxvision.models import alexnet, lenet, resnet, vgg, vit
+from jaxvision.models import alexnet, convnext, lenet, mobilenet, resnet, vgg, vit
 from jaxvision.models.network import Family, Network
 from jaxvision.models.options import checked, option_types
 
@@ -13,6 +13,8 @@ FAMILIES: dict[type, Family] = {
     vgg.VGG: vgg.FAMILY,
     vit.ViT: vit.FAMILY,
     resnet.ResNet: resnet.FAMILY,
+    convnext.ConvNeXt: convnext.FAMILY,
+    mobilenet.MobileNet: mobilenet.FAMILY,
 }
 MODELS: dict[str, Network] = {name: model for family in FAMILIES.values() for name, model in family.presets.items()}
 

@@ -11,7 +11,8 @@ from jaxvision.errors import InputError, unknown
 from jaxvision.models.network import RUN_OPTIONS, Network
 
 # Far past any published model, and small enough that a hostile config is refused before it is traced.
-LARGEST = {"depth": 256, "depths": 256, "image_size": 8192, "padding": 64}
+LARGEST = {"depth": 256, "depths": 256, "image_size": 8192, "padding": 64, "registers": 256}
+LARGEST |= {"width_percent": 1000, "depth_percent": 1000, "position_grid": 512}
 LARGEST_OTHERWISE = 1 << 20
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
@@ -53,6 +54,6 @@ def _unmet(name: str, value: Any, kind: Any) -> str | None:
         return None if isinstance(value, bool) else "True or False"
     if kind is float:  # every such option is a rate or an epsilon
         return None if isinstance(value, int | float) and 0 <= value < 1 else "a number from 0 up to 1"
-    low, high = int(name != "padding"), LARGEST.get(name, LARGEST_OTHERWISE)
+    low, high = int(name not in ("padding", "registers")), LARGEST.get(name, LARGEST_OTHERWISE)
     fits = isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
     return None if fits else f"a whole number from {low} to {high}"

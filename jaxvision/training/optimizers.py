@@ -14,7 +14,9 @@ from jaxvision.backend import fence
 from jaxvision.training import schedules
 from jaxvision.training.config import Resolved
 
-_TOKENS = re.compile(r"cls|positions|\w*(_tokens?|pos_embed(ding)?|position_embeddings|bias_table|layer_scale)")
+_TOKENS = re.compile(
+    r"cls|registers|positions|\w*(_tokens?|pos_embed(ding)?|position_embeddings|bias_table|layer_scale)"
+)
 
 
 def make_optimizer(

@@ -134,8 +134,8 @@ def test_a_bare_file_needs_a_name_and_the_proposed_flags_work(cli, tmp_path, nam
         (lambda: resnet(conv1=nn.Conv2d(3, 4, 3, bias=False)), "3x3 instead of 7x7, as for CIFAR"),
         (partial(timm.create_model, "resnext50_32x4d", **SHALLOW), "ResNeXt"),
         (partial(timm.create_model, "resnet18d", **SHALLOW), "as in resnet18d"),
-        (partial(timm_vit, init_values=1e-5), "layer scale, such as DINOv2"),
-        (lambda: transformers.Dinov2Model(transformers.Dinov2Config(**HF_VIT)), "layer scale, such as DINOv2"),
+        (partial(timm.create_model, "convnextv2_atto", depths=(1, 1, 1, 1)), "ConvNeXt V2"),
+        (partial(timm.create_model, "mobilenetv2_035"), "neither MobileNetV3 nor EfficientNet"),
     ],
 )
 def test_a_relative_of_a_family_is_named(tmp_path, build, cause):

@@ -50,7 +50,7 @@ def synthetic(model, **more):
 def test_each_timm_architecture_is_what_its_name_says(architecture):
     name, options = ARCHITECTURES[architecture]
     model = jv.create_model(name, **options)
-    is_vit = name.startswith("vit")
+    is_vit = name.startswith(("vit", "dinov2"))
     with torch.device("meta"):
         module = timm.create_model(architecture, **({"weight_init": "skip"} if is_vit else {}))
     if is_vit:
@@ -64,6 +64,15 @@ def test_each_timm_architecture_is_what_its_name_says(architecture):
     elif name.startswith("resnet"):
         assert tuple(len(getattr(module, f"layer{n}")) for n in (1, 2, 3, 4)) == model.depths
         assert hasattr(module.layer1[0], "conv3") == model.bottleneck
+    elif name.startswith("convnext"):
+        assert (tuple(len(stage.blocks) for stage in module.stages), module.num_features) == (
+            model.depths,
+            8 * model.width,
+        )
+    elif hasattr(model, "specs"):
+        blocks = [block.conv_dw for group in module.blocks for block in group if hasattr(block, "conv_dw")]
+        theirs = [(conv.groups, conv.kernel_size[0], conv.stride[0]) for conv in blocks]
+        assert (theirs, module.bn1.eps) == ([(x.hidden, x.size, x.stride) for x in model.specs], model.eps)
     else:
         assert sum(isinstance(layer, torch.nn.Conv2d) for layer in module.features) == sum(model.depths)
 
@@ -123,7 +132,7 @@ def test_positions_are_resampled_as_timm_does():
     table = torch.randn(1, 1 + 6 * 6, 8)
     for side in (4, 9):
         theirs = timm.layers.resample_abs_pos_embed(table, [side, side], [6, 6])
-        assert error(resample_positions(table.numpy(), 6, side), theirs) < 1e-5
+        assert error(resample_positions(table.numpy(), side), theirs) < 1e-5
 
 
 def transformers_vit():
@@ -247,7 +256,7 @@ def test_any_timm_architecture_is_ported_and_goes_back(cli, tmp_path, photo, tra
 
 def test_a_transformers_backbone_is_ported_under_a_new_head(tmp_path, trained, monkeypatch):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 12, "patch_size": 4}
-    module = trained(transformers.Dinov2Model(transformers.Dinov2Config(**sizes))).eval()
+    module = trained(transformers.Dinov2Model(transformers.Dinov2Config(**sizes, use_swiglu_ffn=True))).eval()
     module.save_pretrained(tmp_path)
     with pytest.raises(jv.InputError, match="no head"):
         jv.load(tmp_path)

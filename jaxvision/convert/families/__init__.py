@@ -4,7 +4,9 @@ from typing import Any
 
 from jaxvision.convert.converter import Converter
 from jaxvision.convert.families.alexnet import AlexNetConverter
+from jaxvision.convert.families.convnext import ConvNeXtConverter
 from jaxvision.convert.families.lenet import LeNetConverter
+from jaxvision.convert.families.mobilenet import MobileNetConverter
 from jaxvision.convert.families.resnet import ResNetConverter
 from jaxvision.convert.families.vgg import VGGConverter
 from jaxvision.convert.families.vit import ViTConverter
@@ -12,7 +14,15 @@ from jaxvision.errors import InputError
 
 CONVERTERS: dict[type, Converter] = {
     converter.family: converter()
-    for converter in (LeNetConverter, AlexNetConverter, VGGConverter, ViTConverter, ResNetConverter)
+    for converter in (
+        LeNetConverter,
+        AlexNetConverter,
+        VGGConverter,
+        ViTConverter,
+        ResNetConverter,
+        ConvNeXtConverter,
+        MobileNetConverter,
+    )
 }
 
 

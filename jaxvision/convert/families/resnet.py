@@ -43,7 +43,7 @@ class ResNetConverter(Converter):
     timm_options: ClassVar = {"layers": "depths"}
     timm_rates: ClassVar = {"drop_path": ("drop_path_rate",)}
     timm_fixed: ClassVar = {**Converter.timm_fixed, "output_stride": (32,), "avg_down": (False,)}
-    in_transformers, transformers_processor = "resnet", "ConvNext"
+    in_transformers, transformers_processor = ("resnet",), "ConvNext"
     transformers_settings = "hidden_(act|sizes)|layer_type|downsample_in_(first_stage|bottleneck)|embedding_size|depths"
 
     def table(self, model: ResNet) -> Table:

@@ -2,23 +2,24 @@
 
 import logging
 import math
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision.convert import attention
 from jaxvision.convert import description as d
-from jaxvision.convert.attention import FUSED, KEY, OUT, QUERY, VALUE
+from jaxvision.convert.attention import BLOCK, FUSED, KEY, OUT, QUERY, VALUE
 from jaxvision.convert.converter import Converter, Hints, Layout, Match, Options, Renames, Table, Trace
 from jaxvision.convert.renaming import rename
-from jaxvision.convert.state_layers import adopt_head, count_blocks, shape_of, split_layers
+from jaxvision.convert.state_layers import adopt_head, count_blocks, shape_of
 from jaxvision.errors import InputError, some
+from jaxvision.layers import resize
 from jaxvision.models import MODELS, create_model, describe
 from jaxvision.models.vit import ViT, sincos_positions
 from jaxvision.store.json_fields import field
@@ -26,7 +27,6 @@ from jaxvision.store.tensors import State
 
 log = logging.getLogger(__name__)
 
-BLOCK = "encoder.layers.encoder_layer_{}."
 POSITIONS = ("params", "embed", "positions")
 # By width and depth, as torchvision, timm and transformers all have them. ViT-H breaks the rule of 64 per head.
 STANDARD_HEADS = {(192, 12): 3, (384, 12): 6, (768, 12): 12, (1024, 24): 16, (1280, 32): 16}
@@ -44,6 +44,11 @@ TIMM_NAMES = (
     "vit_large_patch16_384 vit_large_patch14_224 vit_huge_patch14_224 deit_tiny_patch16_224 deit_small_patch16_224 "
     "deit_base_patch16_224 deit_base_patch16_384"
 )
+TIMM_SWITCHES: dict[str, tuple[str, Any]] = {  # its argument, our option, and how to read it
+    "init_values": ("layer_scale", bool),
+    "reg_tokens": ("registers", lambda count: count),
+    "no_embed_class": ("class_position", operator.not_),
+}
 MEAN_POOL = {"global_pool": "avg", "pool_include_prefix": True}  # the mean of all tokens, and then `fc_norm`
 
 
@@ -57,19 +62,25 @@ def _blocks(start: str, names: Renames) -> Renames:
     return {start + theirs: BLOCK + ours for theirs, ours in names.items()}
 
 
+_ATTENTION = {  # transformers' keys on disk, then in memory
+    **{f"attention.attention.{name}.": ours for name, ours in {"query": QUERY, "key": KEY, "value": VALUE}.items()},
+    "attention.output.dense.": OUT,
+    **{f"attention.{name}_proj.": ours for name, ours in zip("qkvo", (QUERY, KEY, VALUE, OUT), strict=True)},
+}
+_NORMS_AND_MLP = {"norm1.": "ln_1.", "norm2.": "ln_2.", "mlp.fc1.": "mlp.0.", "mlp.fc2.": "mlp.3."}
+
+
 def _transformers(body: str) -> Layout:
-    norms = {"layernorm_before.": "ln_1.", "layernorm_after.": "ln_2."}
-    on_disk = {"attention.attention.query.": QUERY, "attention.attention.key.": KEY}
-    on_disk |= {"attention.attention.value.": VALUE, "attention.output.dense.": OUT}
-    on_disk |= {"intermediate.dense.": "mlp.0.", "output.dense.": "mlp.3."}
-    in_memory = {"attention.q_proj.": QUERY, "attention.k_proj.": KEY, "attention.v_proj.": VALUE}
-    in_memory |= {"attention.o_proj.": OUT, "mlp.fc1.": "mlp.0.", "mlp.fc2.": "mlp.3."}
+    block = _ATTENTION | _NORMS_AND_MLP | {"layernorm_before.": "ln_1.", "layernorm_after.": "ln_2."}
+    block |= {"intermediate.dense.": "mlp.0.", "output.dense.": "mlp.3."}
+    block |= {f"layer_scale{n}.lambda1": f"scale_{n}" for n in (1, 2)}
     renames = {
         f"{body}embeddings.patch_embeddings.projection.": "conv_proj.",
         f"{body}embeddings.cls_token": "class_token",
+        f"{body}embeddings.register_tokens": "register_tokens",
         f"{body}embeddings.position_embeddings": "encoder.pos_embedding",
-        **_blocks(body + "encoder.layer.{}.", norms | on_disk),
-        **_blocks(body + "layers.{}.", norms | in_memory),
+        **_blocks(body + "encoder.layer.{}.", block),
+        **_blocks(body + "layers.{}.", block),
         f"{body}layernorm.": "encoder.ln.",
         "classifier.weight": "heads.head.weight",
         "classifier.bias": "heads.head.bias",
@@ -77,15 +88,22 @@ def _transformers(body: str) -> Layout:
     return Layout("transformers", f"{body}embeddings.cls_token", renames, {"eps": 1e-12})
 
 
+def _dinov2(body: str) -> Layout:
+    anchor = f"{body}encoder.layer.0.layer_scale1.lambda1"
+    return replace(_transformers(body), anchor=anchor, implied={"pool": "cls+mean", "antialias": False})
+
+
+DINOV2 = tuple(map(_dinov2, ("dinov2.", "dinov2_with_registers.", "")))
 TIMM = Layout(
     "timm",
     "blocks.0.attn.qkv.weight",
     {
         "patch_embed.proj.": "conv_proj.",
         "cls_token": "class_token",
+        "reg_token": "register_tokens",
         "pos_embed": "encoder.pos_embedding",
-        **_blocks("blocks.{}.", {"norm1.": "ln_1.", "attn.qkv.": FUSED, "attn.proj.": OUT}),
-        **_blocks("blocks.{}.", {"norm2.": "ln_2.", "mlp.fc1.": "mlp.0.", "mlp.fc2.": "mlp.3."}),
+        **_blocks("blocks.{}.", _NORMS_AND_MLP | {"attn.qkv.": FUSED, "attn.proj.": OUT}),
+        **_blocks("blocks.{}.", {"ls1.gamma": "scale_1", "ls2.gamma": "scale_2"}),
         "norm.": "encoder.ln.",
         "head.": "heads.head.",
     },
@@ -116,10 +134,9 @@ class ViTConverter(Converter):
     family, gain = ViT, 1
     assumes = "pre-norm blocks with the exact GELU and standard attention"
     unshown, conventions = ("num_heads", "eps", "pool"), attention.CONVENTIONS
-    layouts = TORCHVISION, TIMM, _transformers("vit."), _transformers(""), SEQUENTIAL
+    layouts = TORCHVISION, TIMM, *DINOV2, _transformers("vit."), _transformers(""), SEQUENTIAL
     relatives: ClassVar = {
-        r"\.(ls1\.gamma|layer_scale1\.lambda1|gamma_1)$": "a ViT with layer scale, such as DINOv2, DeiT III or BEiT",
-        r"(^|\.)(reg_token|register_tokens)$": "a ViT with register tokens",
+        r"\.(gamma|lambda)_1$": "a BEiT or a CaiT",
         r"(^|\.)(dist_token|distillation_token)$": "a ViT with a distillation token",
     }
     in_torchvision: ClassVar = {
@@ -128,6 +145,11 @@ class ViTConverter(Converter):
         "vit_h_14": ("vit_l16", {"patch_size": 14, "width": 1280, "depth": 32}),
     }
     in_timm: ClassVar = {architecture: _timm_model(architecture) for architecture in TIMM_NAMES.split()}
+    in_timm |= {
+        f"vit_{size}_patch14{mark}_dinov2": (f"dinov2_{size[0]}14", {"image_size": 518} | options)
+        for size in ("small", "base", "large")
+        for mark, options in {"": {}, "_reg4": {"registers": 4, "class_position": False}}.items()
+    }
     timm_options: ClassVar = {"embed_dim": "width", **{key: key for key in ("depth", "num_heads", "patch_size")}}
     timm_rates: ClassVar = {"dropout": ("pos_drop_rate", "proj_drop_rate"), "attention_dropout": ("attn_drop_rate",)}
     timm_rates |= {"drop_path": ("drop_path_rate",)}
@@ -137,11 +159,13 @@ class ViTConverter(Converter):
         "act_layer": ("gelu",),
         "global_pool": ("token",),
     }
-    timm_fixed |= dict.fromkeys(("no_embed_class", "pre_norm", "qk_norm", "reg_tokens"), (False,))
-    in_transformers, transformers_processor = "vit", "ViT"
+    timm_fixed |= dict.fromkeys(("pre_norm", "qk_norm"), (False,))
+    in_transformers, transformers_processor = ("vit", "dinov2", "dinov2_with_registers"), "ViT"
     transformers_settings = (
         "hidden_(act|size|dropout_prob)|qkv_bias|intermediate_size|num_(hidden_layers|attention_heads)|layer_norm_eps"
         "|(image|patch)_size|attention_probs_dropout_prob|encoder_stride|pooler_(act|output_size)"
+        "|mlp_ratio|layerscale_value|drop_path_rate|use_(swiglu_ffn|mask_token)|num_register_tokens"
+        "|apply_layernorm|reshape_hidden_states"
     )
 
     def table(self, model: ViT) -> Table:
@@ -152,8 +176,11 @@ class ViTConverter(Converter):
             "norm2": "ln_2.",
             "fc1": "mlp.0.",
             "fc2": "mlp.3.",
+            "scale1": "scale_1",
+            "scale2": "scale_2",
         }
         table = {"embed/patches": "conv_proj.", "embed/cls": "class_token", "embed/positions": "encoder.pos_embedding"}
+        table["embed/registers"] = "register_tokens"
         for n in range(model.depth):
             table |= {
                 f"block{n}/{ours}": f"encoder.layers.encoder_layer_{n}.{theirs}" for ours, theirs in block.items()
@@ -161,9 +188,9 @@ class ViTConverter(Converter):
         return table | {"norm": "encoder.ln.", "head": "heads.head."}
 
     def match(self, state: State, layout: Layout | None, hints: Hints) -> Match | None:
-        if layout is None and not _looks_like_one(state):
+        if layout is None and not attention.looks_like_vit(state):
             return None
-        layout, state = (layout, state) if layout else _under_our_names(state, hints.trace is not None)
+        layout, state = (layout, state) if layout else attention.under_our_names(state, hints.trace is not None)
         state = attention.stack_projections(state)
         for key in state.keys() & {"class_token", "encoder.pos_embedding"}:
             if state[key].ndim and state[key].size:
@@ -178,19 +205,32 @@ class ViTConverter(Converter):
             "depth": depth,
         }
         revealed["mlp_width"] = None if mlp_width == 4 * width else mlp_width
+        revealed["layer_scale"] = BLOCK.format(0) + "scale_1" in state
+        revealed["registers"] = shape_of(state, "register_tokens", 3)[1] if "register_tokens" in state else 0
         implied, hidden = dict(layout.implied), ["num_heads"]
+        implied |= {"antialias": True} if revealed["registers"] else {}
+        if "heads.head.weight" in state and shape_of(state, "heads.head.weight", 2)[1] == 2 * width:
+            implied["pool"] = "cls+mean"
         if "encoder.pos_embedding" in state:
             tokens = shape_of(state, "encoder.pos_embedding", 3)[1]
-            if (grid := math.isqrt(tokens - 1)) ** 2 != tokens - 1:
+            if (extra := tokens - (grid := math.isqrt(tokens)) ** 2) > 1:
                 raise InputError(
                     f"Its {tokens} positions are not one class token and a square grid, as jaxvision's ViT has."
                 )
-            revealed |= {"positions": "learned", "image_size": grid * patch_size}
+            named = layout in DINOV2 or getattr(hints.named, "position_grid", None)
+            size = (
+                {"position_grid": grid}
+                if hints.options.get("position_grid", named)
+                else {"image_size": grid * patch_size}
+            )
+            revealed |= {"positions": "learned", "class_position": bool(extra), **size}
         else:  # either the table is fixed and was never saved, or the file is incomplete
             hidden += ["positions", "image_size"]
         if layout.owner and not layout.asked and mlp_width == 4 * width and (width, depth) in STANDARD_HEADS:
             implied["num_heads"] = STANDARD_HEADS[width, depth]
-        if unused := [key for key in state if re.match(r"(vit\.)?(pooler\.dense\.|embeddings\.mask_token)", key)]:
+        if unused := [
+            key for key in state if re.match(r"(vit\.|dinov2\w*\.)?(pooler\.dense\.|embeddings\.mask_token)", key)
+        ]:
             hints.notes.append(f"Skipped {some(unused)}: classification does not use them.")
         state = {key: value for key, value in state.items() if key not in unused}
         state = adopt_head(state, "heads.head.", BLOCK.partition("{")[0], hints.notes)
@@ -199,19 +239,20 @@ class ViTConverter(Converter):
     standardise = staticmethod(attention.standardise)
 
     def resized(self, leaves: dict[tuple[str, ...], Any], old: ViT, new: ViT) -> dict[tuple[str, ...], Any]:
-        if POSITIONS not in leaves or new.positions != "learned":
+        if POSITIONS not in leaves or new.positions != "learned" or old.position_grid:
             return {}
         log.warning("Resampled the position embeddings from %d pixels to %d.", old.image_size, new.image_size)
-        return {POSITIONS: resample_positions(leaves[POSITIONS], *(x.image_size // old.patch_size for x in (old, new)))}
+        return {POSITIONS: resample_positions(leaves[POSITIONS], new.image_size // old.patch_size)}
 
     def usual_sizes(self, module: Any, kernels: Sequence[Sequence[int]], stated: list[Any]) -> list[Any]:
         """One of its tables has a row for each patch, and one more."""
         tables = [x for key, x in module.state_dict().items() if np.ndim(x) > 1 and not key.endswith("weight")]
-        rows = [table.shape[-2] - 1 for table in tables if len(kernels) == 1]
-        return [kernels[0][-1] * math.isqrt(n) for n in rows if n and math.isqrt(n) ** 2 == n]
+        rows = [table.shape[-2] for table in tables if len(kernels) == 1]
+        return [kernels[0][-1] * math.isqrt(n) for n in rows if n > 1 and n - math.isqrt(n) ** 2 == 1]
 
     def observe(self, trace: Trace) -> Options:
-        options: Options = {"pool": "mean" if trace.of("mean") else "cls"}
+        ending = [call.name for call in trace.of("mean", "cat")][-2:]
+        options: Options = {"pool": "cls+mean" if ending == ["mean", "cat"] else "mean" if trace.of("mean") else "cls"}
         options |= {"attention_scaling": "standard", "qkv_packing": "stacked"}
         for call in trace.of("layer_norm")[:1]:
             options["eps"] = call.get(4)
@@ -226,22 +267,34 @@ class ViTConverter(Converter):
         if mean_pool := all(arguments.get(key) == value for key, value in MEAN_POOL.items()):
             options["pool"] = "mean"
             del arguments["global_pool"], arguments["pool_include_prefix"]
+        for theirs, (ours, meaning) in TIMM_SWITCHES.items():
+            options |= {ours: meaning(arguments.pop(theirs))} if theirs in arguments else {}
+        if options.get("registers") and options.get("class_position", True):
+            raise d.unsupported("no_embed_class", False, [True])  # timm would give the registers positions
         ratio, options = arguments.pop("mlp_ratio", 4), describe(create_model(str(found.name), **options))[1]
         if not isinstance(ratio, int | float) or not 0 < ratio < 1000:
             raise d.unsupported("mlp_ratio", ratio)
         options["mlp_width"] = None if (hidden := int(options["width"] * ratio)) == 4 * options["width"] else hidden
+        if options["position_grid"]:
+            options["position_grid"] = options["image_size"] // options["patch_size"]
         # A dynamic one resamples its positions to the input, so only the weights show which size they are for.
         if (dynamic := arguments.pop("dynamic_img_size", False)) and stated is None:
-            del options["image_size"]
+            del options["position_grid" if options["position_grid"] else "image_size"]
         renames = {"fc_norm.": "norm."} if mean_pool else {}
         return replace(found, options=options, renames=renames, image_size=side if dynamic else None)
 
     def to_timm(self, model: ViT) -> tuple[str, Options]:
         name = describe(model)[0]
         d.require_like(model, MODELS[name], "eps")
-        size = next((size for size, (preset, _) in TIMM_SIZES.items() if preset == name), "base")
-        architecture = f"vit_{size}_patch{model.patch_size}_224"
+        if model.pool == "cls+mean" or (model.registers and model.pool == "mean"):
+            raise InputError(f"timm cannot build this ViT's pool={model.pool}. Use --to torch.")
+        size = next((size for size in TIMM_SIZES if name in (TIMM_SIZES[size][0], f"dinov2_{size[0]}14")), "base")
+        is_dinov2 = name.startswith("dinov2")
+        architecture = f"vit_{size}_patch14_dinov2" if is_dinov2 else f"vit_{size}_patch{model.patch_size}_224"
         arguments: Options = {"img_size": model.image_size} | (MEAN_POOL if model.pool == "mean" else {})
+        arguments |= {"init_values": 1e-5 * model.layer_scale} if model.layer_scale != is_dinov2 else {}
+        arguments |= {"reg_tokens": model.registers} if model.registers else {}
+        arguments |= {"no_embed_class": True} if model.registers or not model.class_position else {}
         if model.mlp_width:  # timm truncates the product
             arguments["mlp_ratio"] = math.nextafter(model.mlp_width / model.width, math.inf)
         return architecture if architecture in self.in_timm else f"vit_{size}_patch16_224", arguments
@@ -250,6 +303,12 @@ class ViTConverter(Converter):
         if model.positions == "sincos":
             table = sincos_positions(model.image_size // model.patch_size, model.width)
             state = state | {"encoder.pos_embedding": table[None].astype(np.float32)}
+        table, grid = state["encoder.pos_embedding"], model.image_size // model.patch_size
+        if model.position_grid not in (None, grid):  # timm's has one size
+            table = np.asarray(resample_positions(table, grid, model.antialias))
+        if model.registers and table.shape[1] > grid**2:  # and beside registers, no position for the class token
+            state, table = state | {"class_token": state["class_token"] + table[:, :1]}, table[:, 1:]
+        state = state | {"encoder.pos_embedding": table}
         last_norm = {"encoder.ln.": "fc_norm."} if model.pool == "mean" else {}
         return rename(state, {ours: theirs for theirs, ours in TIMM.renames.items()} | last_norm)
 
@@ -267,49 +326,28 @@ class ViTConverter(Converter):
             "patch_size": d.square("patch_size", config.get("patch_size", 16)),
             "attention_dropout": config.get("attention_probs_dropout_prob", 0.0),
         }
-        rate = config.get("hidden_dropout_prob")  # ours has dropout after the GELU too
-        return d.Description("vit_b16", options, unported=f"hidden_dropout_prob={rate!r:.20}" if rate else "")
-
-
-def resample_positions(table: Float[Array, "1 tokens width"], old: int, new: int) -> Float[Array, "1 tokens2 width"]:
-    """Antialiased bicubic resampling of the grid, as timm does it. The class token keeps its position."""
-    grid = table[0, 1:].reshape(old, old, -1)
-    grid = jax.image.resize(grid, (new, new, grid.shape[-1]), "cubic", antialias=True)
-    return jnp.concatenate([table[:, :1], grid.reshape(1, new * new, -1)], axis=1)
-
-
-def _looks_like_one(state: State) -> bool:
-    """One convolution, for the patches, and many dense layers."""
-    ranks = [len(layer.shape) for layer in split_layers(state)[0]]
-    return ranks.count(4) == 1 and ranks.count(2) >= 4 and ranks.count(1) >= 3
-
-
-def _under_our_names(state: State, traced: bool) -> tuple[Layout, State]:
-    """A ViT with its author's names, under torchvision's. `traced`: `state` is in the order of the forward pass."""
-    layers, rest = split_layers(state)
-    (patches,), dense, norms = ([layer for layer in layers if len(layer.shape) == ndim] for ndim in (4, 2, 1))
-    width, depth = patches.shape[0], len(norms) // 2
-    count = (len(dense) - 1) / depth
-    if len(norms) % 2 == 0 or count not in (4, 6) or len(layers) != 1 + len(dense) + len(norms):
-        raise InputError(
-            f"These weights resemble a ViT's, but {len(norms)} norms and {len(dense)} dense layers do not make "
-            "pre-norm blocks, a last norm and a head, which is the form that jaxvision implements."
+        # Ours has dropout after the GELU too, and stochastic depth that rises from block to block.
+        rates = [f"{key}={config[key]!r:.20}" for key in ("hidden_dropout_prob", "drop_path_rate") if config.get(key)]
+        if config["model_type"] == "vit":
+            return d.Description("vit_b16", options, unported=", ".join(rates))
+        d.require(config, {"use_swiglu_ffn": (False,)})
+        has_registers, hidden = (
+            config["model_type"] != "dinov2",
+            int(width * field(config, "mlp_ratio", int | float, 4)),
         )
-    if not traced:
-        dense, norms = attention.dense_in_order(dense, width, depth), attention.norms_in_order(norms, depth)
-    projections = [FUSED] if count == 4 else [QUERY, KEY, VALUE]
-    names = [BLOCK.format(n) + name for n in range(depth) for name in (*projections, OUT, "mlp.0.", "mlp.3.")]
-    names += ["heads.head.", *(BLOCK.format(n) + f"ln_{i}." for n in range(depth) for i in (1, 2)), "encoder.ln."]
-    renamed = patches.renamed("conv_proj.", traced)
-    for layer, name in zip(dense + norms, names, strict=True):
-        renamed |= layer.renamed(name, traced)
-    for key, value in rest.items():
-        role = "class_token" if value.size == width else "encoder.pos_embedding"
-        renamed[role if value.shape[-1:] == (width,) and role not in renamed else key] = value
+        options["patch_size"] = d.square("patch_size", config.get("patch_size", 16 if has_registers else 14))
+        options["position_grid"] = options.pop("image_size") // options["patch_size"]
+        options |= {"pool": "cls+mean", "eps": config.get("layer_norm_eps", 1e-6), "antialias": has_registers}
+        options |= {"mlp_width": None if hidden == 4 * width else hidden, "layer_scale": True}
+        options["registers"] = config.get("num_register_tokens", 4) if has_registers else 0
+        return d.Description("dinov2_b14", options, unported=", ".join(rates))
 
-    asked = ["num_heads", "eps", "pool"]
-    if not dense[0].name.endswith("in_proj_"):  # nn.MultiheadAttention leaves no room for other conventions
-        asked += ["attention_scaling", "qkv_packing" if count == 4 else "qkv_order"]
-    order = "".join(attention.role_of(layer) for layer in dense[:3])
-    implied = {"qkv_order": order} if count == 6 and sorted(order) == ["k", "q", "v"] else {}
-    return Layout("", "", implied=implied, asked=tuple(x for x in asked if x not in implied)), renamed
+
+def resample_positions(
+    table: Float[ArrayLike, "1 tokens width"], new: int, antialias: bool = True
+) -> Float[Array, "1 tokens2 width"]:
+    """Bicubic resampling of the grid to this side, as timm does it. A class token keeps its position."""
+    table = jnp.asarray(table)
+    old = math.isqrt(table.shape[1])
+    grid = resize(table[:, -(old**2) :].reshape(1, old, old, -1), new, method="bicubic", antialias=antialias)
+    return jnp.concatenate([table[:, : -(old**2)], grid.reshape(1, new * new, -1)], axis=1)

@@ -40,10 +40,9 @@ KNOWN_TO_PROCESSORS = (
 
 
 def read_config(config: dict[str, Any], processor: dict[str, Any] | None) -> d.Description:
-    converters = [converter for converter in CONVERTERS.values() if converter.in_transformers]
-    converter = next((converter for converter in converters if converter.in_transformers == config["model_type"]), None)
-    if converter is None:
-        raise d.unsupported("model_type", config["model_type"], [converter.in_transformers for converter in converters])
+    converters = {kind: converter for converter in CONVERTERS.values() for kind in converter.in_transformers}
+    if (converter := converters.get(str(config["model_type"]))) is None:
+        raise d.unsupported("model_type", config["model_type"], converters)
     d.require(config, {"problem_type": ("single_label_classification",)})
     d.require(config, {"auto_map": (), "quantization_config": (), "pruned_heads": ({},)})
     d.require(config, dict.fromkeys(("is_causal", "is_decoder", "add_cross_attention"), (False,)))

@@ -86,14 +86,14 @@ def training_step(module: torch.nn.Module, images: torch.Tensor, *, neutral: boo
     return Step(images, output, mode.masks, sizes)
 
 
-def observed_rates(step: Step, family: type) -> dict[str, float]:
+def observed_rates(step: Step, family: type, highest_drop: float) -> dict[str, float]:
     """Our rates that come closest to the module's masks."""
     found = {rate: 0.0 for rate in REGULARISERS if hasattr(family, rate)}
     for rate, shape in step.masks:
         is_attention = "attention_dropout" in found and len(shape) > 2 and shape[-1] == shape[-2]
         name = "drop_path" if np.prod(shape) == len(step.images) else "attention_dropout" if is_attention else "dropout"
         if name in found:
-            found[name] = max(found[name], rate)
+            found[name] = max(found[name], round(rate / highest_drop, 5) if name == "drop_path" else rate)
     return found
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from jaxvision.convert.converter import Call, Trace
+from jaxvision.convert.converter import Call, Converter, Trace
 from jaxvision.convert.tracing.capture import Capture
 from jaxvision.convert.tracing.translate import by_schema, examples_of, name_of
 from jaxvision.errors import InputError
@@ -16,7 +16,7 @@ _OURS = (
     "scaled_dot_product_attention softmax log_softmax matmul bmm baddbmm einsum add mul div pow mean sum pad cat "
     "view reshape flatten unflatten squeeze unsqueeze permute transpose mT t expand repeat contiguous clone alias to "
     "select slice split split_with_sizes chunk unbind lift_fresh_copy detach "
-    "_assert_tensor_metadata _upsample_bicubic2d_aa"
+    "_assert_tensor_metadata _upsample_bicubic2d_aa upsample_bicubic2d"
 )
 
 
@@ -37,12 +37,13 @@ def calls_of(capture: Capture, tensors: Mapping[str, torch.Tensor]) -> Trace:
     return trace
 
 
-def refuse_foreign(trace: Trace) -> None:
-    """Refuses by name what no hand-written model does."""
-    found = [call.name for call in trace.calls if call.name not in _OURS.split()]
+def refuse_foreign(trace: Trace, converter: Converter) -> None:
+    """Refuses by name what the family does not do."""
+    found = [call.name for call in trace.calls if call.name not in f"{_OURS} {converter.operators}".split()]
     found = [] if found == ["sigmoid"] and trace.of("sigmoid")[0].shape[1:] in ((), (1,)) else found
     found += ["the tanh form of GELU" for call in trace.of("gelu") if call.get(1) != "none"]
-    found += [f"BatchNorm with eps={call.get(7)}" for call in trace.of("batch_norm") if call.get(7) != 1e-5]
+    eps = converter.observe(trace).get("eps", 1e-5) if trace.of("batch_norm") else None
+    found += [f"BatchNorm with eps={call.get(7)}" for call in trace.of("batch_norm") if call.get(7) != eps]
     if len(epsilons := {call.get(4) for call in trace.of("layer_norm")}) > 1:
         found.append(f"several LayerNorm epsilons, {sorted(epsilons)}")
     if found:

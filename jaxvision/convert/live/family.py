@@ -35,7 +35,6 @@ def as_family(probe: Probe, capture: Capture | None, name: str | None, options: 
         raise InputError("That model takes square images. Pass a square example.")
     tensors = state_of(module)
     trace = calls_of(capture, tensors) if capture else Trace()  # TorchScript shows no calls
-    refuse_foreign(trace)
     used = [*trace.used] or [*tensors]
 
     def matched(state: State) -> Match:
@@ -43,9 +42,9 @@ def as_family(probe: Probe, capture: Capture | None, name: str | None, options: 
 
     own = arrays(tensors)
     found = matched(own)
+    refuse_foreign(trace, converter := CONVERTERS[found.family])
     if exact:
         _require_same_parameters(module, found, {key: own[key] for key in used})
-    converter = CONVERTERS[found.family]
     declared = dict(getattr(module, "options", {})) if type(module).__module__.startswith("torch_ref.") else {}
     declared = {key: value for key, value in declared.items() if key not in (*INTERFACE, *found.revealed)}
     stated = declared or (converter.observe(trace) if trace.of("conv2d") else {})
@@ -63,7 +62,7 @@ def as_family(probe: Probe, capture: Capture | None, name: str | None, options: 
         _verify(settle(random, name, stated), images, wanted)
         neutral = bool(options.keys() & set(REGULARISERS))  # the caller has chosen the port's dropout
         step = behaviour.training_step(module, images[:3], neutral=neutral)
-        stated = behaviour.observed_rates(step, found.family) | stated
+        stated = behaviour.observed_rates(step, found.family, converter.highest_drop(found.revealed)) | stated
         twin = behaviour.twin_of((port := settle(random, name, stated)), images.dtype)
         behaviour.require_same_training(step, twin, neutral=neutral)
         behaviour.require_same_sizes(module, twin, port.model)

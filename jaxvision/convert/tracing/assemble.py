@@ -111,7 +111,8 @@ def _stages(program: Program, depth: int = 1) -> dict[str, int]:
         return stages
     # Weights after the last child get a stage too, so that a frozen body's output can be computed once.
     if program.heads and weighted[-1] > max(stages.values(), default=0):
-        stages |= {"pre_logits": cut for cut in sorted(cuts) if weighted[-1] <= cut < end}
+        after = [cut for cut in cuts if weighted[-1] <= cut < end]
+        stages |= {"pre_logits": max(after)} if after else {}
 
     # A wrapper's only child would leave nothing to choose when freezing or explaining, so its own children count.
     only, *others = {steps[n].scope[:depth] for n in weighted}
