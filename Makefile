@@ -8,7 +8,7 @@ GPU_PYTHON = $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 IS_RIGHT = $(shell $(1) -c 'import sys; print(*sys.version_info[:2], sep=".")' 2>/dev/null | grep -Fx $(VERSION))
 
-.PHONY: quickstart test test-more lint gpu-compile gpu-check
+.PHONY: quickstart test test-more test-all lint gpu-compile gpu-check
 
 quickstart: $(VENV)/has-base
 	$(BIN)/jaxvision train
@@ -20,6 +20,10 @@ test: $(VENV)/has-dev
 # Tests that start many processes, download from the Hugging Face hub, or read $JAXVISION_TEST_DATA.
 test-more: $(VENV)/has-dev
 	$(PYTEST) -m "slow or hub or real_data"
+
+# Also every further member and case that tests/tiers.py lists.
+test-all: $(VENV)/has-dev
+	$(PYTEST) -m ""
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

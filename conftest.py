@@ -1,14 +1,31 @@
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import settings
 
+from tests import tiers
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if tiers.is_thorough(item.name):
+            item.add_marker("thorough")
+
+
+def pytest_runtest_setup(item):
+    """On a CPU, optimising a test's small programs would take longer than running them."""
+    is_real = any(map(item.get_closest_marker, ("hub", "real_data", "slow"))) or re.search(tiers.OPTIMISED, item.nodeid)
+    jax.config.update("jax_disable_most_optimizations", not is_real and jax.default_backend() == "cpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxvision.data.preprocess import Preprocess as Preprocess
     from jaxvision.data.sources import open_dataset as open_dataset
     from jaxvision.errors import InputError as InputError
+    from jaxvision.label_review import review as review
     from jaxvision.models import create_model as create_model
     from jaxvision.parity.compare import compare as compare
     from jaxvision.training.config import TrainConfig as TrainConfig
@@ -37,6 +38,7 @@ _HOMES = {
     "make_train_step": "training.step",
     "open_dataset": "data.sources",
     "port": "convert.loading",
+    "review": "label_review",
     "to_torch": "convert.exporting",
     "train": "training.run",
 }

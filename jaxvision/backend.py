@@ -146,6 +146,11 @@ def loops_on_device(weights: int, lowered: bool) -> bool:
     return lowered if platform() == "cpu" else weights < 10_000_000
 
 
+def run_costs() -> tuple[float, float, float]:
+    """For planning a ViT's run: its share of the matrix rate, and the seconds of any run and of taking steps at all."""
+    return (0.8, 5, 12) if platform() == "cpu" else (0.5, 15, 30)
+
+
 def wants_small_batches() -> bool:
     """A CPU gains little speed from more than a few large images at a time."""
     return platform() == "cpu"

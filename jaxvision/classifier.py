@@ -1,5 +1,6 @@
 """A model together with its weights, its preprocessing and its class names."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -22,7 +23,10 @@ from jaxvision.files import PathLike, expanded, refuse_existing
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
+from jaxvision.reports.progress import Progress
 from jaxvision.store.saved_model import carry_membership, make_config, write_model
+
+Pictures = Picture | Iterable[Picture]
 
 
 class Guess(TypedDict):
@@ -89,8 +93,6 @@ class Classifier:
 
     def features(self, images: Float[ArrayLike, "batch h w c"]) -> Float[Array, "batch features"]:
         """What the head sees."""
-        if not callable(getattr(self.model, "features", None)):
-            raise InputError(f"{type(self.model).__name__} has no method `features`. Add one to read its features.")
         return self._apply("features", images)
 
     def require_preprocess(self) -> Preprocess:
@@ -102,37 +104,35 @@ class Classifier:
             )
         return self.preprocess
 
-    def predict(self, paths: Picture | Iterable[Picture], top_k: int = 5) -> list[Prediction]:
+    def predict(self, paths: Pictures, top_k: int = 5, *, flip: bool = False) -> list[Prediction]:
         """The likeliest classes of each image: files, folders of them, PIL images, encoded bytes or uint8 arrays.
 
         Each entry is `{"path", "top": [{"index", "label", "probability"}]}`. A nameless class is labelled by its index.
+        With `flip`, the logits are the mean of each image's and its mirror image's.
         """
-        return list(self.predictions(paths, top_k))
+        return list(self.predictions(paths, top_k, flip=flip))
 
-    def predictions(self, paths: Picture | Iterable[Picture], top_k: int = 5) -> Iterator[Prediction]:
+    def predictions(
+        self, paths: Pictures, top_k: int = 5, *, flip: bool = False, progress: bool = False
+    ) -> Iterator[Prediction]:
         """`predict`, one image at a time. Unusable images are passed over, and one error at the end names them."""
-        preprocess = self.require_preprocess()
         if top_k < 1:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
-        pictures, broken = each_picture(paths), []
-        size = inference_batch_size(len(pictures), preprocess.size)
-        forward, variables = self._compiled("__call__", preprocess, False), jax.device_put(self.variables)
-        with ThreadPoolExecutor(1) as decoder:  # it works on the next batch while the model has this one
-            upcoming = decoder.submit(try_images, pictures[:size], preprocess)
-            for start in range(0, len(pictures), size):
-                images, faults = upcoming.result()
-                if following := pictures[start + size : start + 2 * size]:
-                    upcoming = decoder.submit(try_images, following, preprocess)
-                logits = forward(variables, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3))
-                labels = self.labels(logits.shape[-1])
-                for row, scores in enumerate(np.asarray(class_logits(logits), np.float64)[: len(images)]):
-                    path = title(pictures[start + row], start + row)
-                    if row in faults:
-                        broken.append(f"{path}: {faults[row]}")
-                    else:
-                        yield {"path": path, "top": _likeliest(scores, labels, top_k)}
-        if broken:
-            raise unusable(broken, REPLACE)
+        labels = cache(self.labels)
+        for path, logits in self._each(paths, "__call__", flip, progress):
+            both = np.concatenate([[0], logits]) if len(logits) == 1 else logits  # as `class_logits` does
+            yield {"path": path, "top": _likeliest(both.astype(np.float64), labels(len(logits)), top_k)}
+
+    def embed(self, paths: Pictures) -> Float[np.ndarray, "images features"]:
+        """What the head sees of each image. It takes the same as `predict`."""
+        if rows := [row for _, row in self.embeddings(paths)]:
+            return np.stack(rows)
+        size, channels = self.require_preprocess().size, self.require_preprocess().channels
+        return np.asarray(self.features(np.zeros((0, size, size, channels), np.float32)))
+
+    def embeddings(self, paths: Pictures, *, progress: bool = False) -> Iterator[tuple[str, np.ndarray]]:
+        """`embed`, one image at a time and with its path. Unusable images fare as in `predictions`."""
+        return self._each(paths, "features", False, progress)
 
     def labels(self, outputs: int) -> Sequence[str]:
         """The classes of a head with so many outputs. A single output tells two apart, and speaks for the second."""
@@ -150,6 +150,30 @@ class Classifier:
         write_model(folder, make_config(self.model, self.preprocess, self.class_names), self.variables)
         carry_membership(self.membership, folder)
 
+    def _each(self, paths: Pictures, method: str, flip: bool, progress: bool) -> Iterator[tuple[str, np.ndarray]]:
+        preprocess, pictures, broken = self.require_preprocess(), each_picture(paths), []
+        size, began = inference_batch_size(len(pictures), preprocess.size), time.monotonic()
+        forward, variables = self._compiled(method, preprocess, False, flip), jax.device_put(self.variables)
+        # The decoder works on the next batch while the model has this one.
+        with ThreadPoolExecutor(1) as decoder, Progress(len(pictures), "image", quiet=not progress) as bar:
+            upcoming = decoder.submit(try_images, pictures[:size], preprocess)
+            for start in range(0, len(pictures), size):
+                images, faults = upcoming.result()
+                if following := pictures[start + size : start + 2 * size]:
+                    upcoming = decoder.submit(try_images, following, preprocess)
+                outputs = np.asarray(forward(variables, np.pad(images, [(0, size - len(images))] + [(0, 0)] * 3)))
+                for row, output in enumerate(outputs[: len(images)]):
+                    path = title(pictures[start + row], start + row)
+                    if row in faults:
+                        broken.append(f"{path}: {faults[row]}")
+                    elif np.isfinite(output).all():
+                        yield path, output
+                    else:
+                        raise not_finite()
+                bar.count(start + len(images), time.monotonic() - began)
+        if broken:
+            raise unusable(broken, REPLACE)
+
     def _apply(self, method: str, images: Any) -> Array:
         images = images if isinstance(images, jax.Array) else np.asarray(images)
         if not jnp.issubdtype(images.dtype, jnp.floating):
@@ -163,13 +187,13 @@ class Classifier:
         # Inside a caller's `jit` even constant images become a tracer here.
         inputs = self.variables, jax.device_put(images)
         nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
-        return self._compiled(method, None, nested)(*inputs)
+        return self._compiled(method, None, nested, False)(*inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     @cached_property
-    def _compiled(self) -> Callable[[str, Preprocess | None, bool], Any]:
+    def _compiled(self) -> Callable[[str, Preprocess | None, bool, bool], Any]:
         """Equal models of ours share their programs. A user's module may not be hashable, so it keeps its own."""
         ours = isinstance(self.model, Network)
         return partial(_shared_program, self.model) if ours else cache(partial(_program, self.model))
@@ -188,16 +212,18 @@ def class_logits(logits: Float[Array, "batch outputs"]) -> Float[Array, "batch c
 
 
 def _likeliest(logits: Float[np.ndarray, " classes"], labels: Sequence[str], count: int) -> list[Guess]:
-    if not np.isfinite(logits).all():
-        raise not_finite()
     weights = np.exp(logits - logits.max())
     probabilities = weights / weights.sum()
     best = np.argsort(-logits, kind="stable")[:count].tolist()
     return [{"index": i, "label": labels[i], "probability": float(probabilities[i])} for i in best]
 
 
-def forward_function(model: nn.Module, method: str, preprocess: Preprocess | None) -> Callable[[Variables, Any], Array]:
+def forward_function(
+    model: nn.Module, method: str, preprocess: Preprocess | None, flip: bool = False
+) -> Callable[[Variables, Any], Array]:
     """A pure `f(variables, images)` in evaluation mode and true float32. With `preprocess`, it takes uint8 images."""
+    if not callable(getattr(model, method, None)):
+        raise InputError(f"{type(model).__name__} has no method `{method}`. Add one to read its {method}.")
     if getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
         model = model.clone(dtype=jnp.float32)
     evaluating = mode(model, train=False, method=method)
@@ -205,14 +231,16 @@ def forward_function(model: nn.Module, method: str, preprocess: Preprocess | Non
     def forward(variables: Variables, images: Any) -> Array:
         images = preprocess(images) if preprocess else images.astype(backend.wide(images.dtype))
         with jax.default_matmul_precision("highest"):  # our layers ask for it themselves, a user's may not
-            return model.apply(variables, images, method=method, **evaluating)  # type: ignore[return-value]
+            views = jnp.concatenate([images, images[:, :, ::-1]]) if flip else images
+            outputs: Any = model.apply(variables, views, method=method, **evaluating)
+        return sum(jnp.split(outputs, 2)) / 2 if flip else outputs  # type: ignore[return-value]
 
     return forward
 
 
-def _program(model: nn.Module, method: str, preprocess: Preprocess | None, nested: bool) -> Any:
+def _program(model: nn.Module, method: str, preprocess: Preprocess | None, nested: bool, flip: bool) -> Any:
     """Only an outermost program may have compiler options."""
-    return (jax.jit if nested else backend.jit)(forward_function(model, method, preprocess))
+    return (jax.jit if nested else backend.jit)(forward_function(model, method, preprocess, flip))
 
 
 _shared_program = lru_cache(maxsize=32)(_program)

@@ -18,6 +18,10 @@ class InputError(ValueError):
     """
 
 
+class UnusableImages(InputError):
+    """Some images are missing or broken."""
+
+
 def some(names: Iterable[object]) -> str:
     """The first few names, for a message."""
     shown = [str(name)[:200] for name in names]

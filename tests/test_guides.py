@@ -60,15 +60,7 @@ def desk(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hasty():
-    """Optimising these programs would take longer than running them."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
-@pytest.fixture
-def stand_in(hasty):
+def stand_in():
     """Saves small random weights under a hub id, which is then a path. With `timm/` here, none goes to the hub."""
     Path("timm").mkdir()
 
@@ -148,12 +140,28 @@ def test_the_backbone(follow, stand_in):
     assert stem.shape == (8, 7, 7, 3, 2) and np.ptp(stem, axis=0).all()
 
 
-def test_the_readme(follow, shallow_resnet):
-    names = follow(page("README.md"))
+@pytest.fixture
+def backbones(stand_in):
+    for scale in "small", "base":
+        options = {"width": 8, "depth": 1, "num_heads": 1, "position_grid": 2}
+        stand_in(f"timm/vit_{scale}_patch14_reg4_dinov2.lvd142m", "dinov2_s14", **options)
+
+
+HEAD_ALONE = {"train": "--no-plots --image-size 28 --freeze body"}
+
+
+def test_the_photographs_page(follow, backbones):
+    pytest.importorskip("onnxruntime")
+    follow(page("docs/photographs.md"), HEAD_ALONE)
+    assert np.load("features.npy").shape == (10, 8) and Path("mine.onnx").is_file()
+
+
+def test_the_readme(follow, shallow_resnet, backbones):
+    names = follow(page("README.md"), HEAD_ALONE)
     assert names["logits"].shape == (1, 1000) and Path("mine.pt").is_file()
 
 
-def test_the_api_page(follow, hasty):
+def test_the_api_page(follow):
     assert follow(page("docs/api.md"))["state"].step == 10
 
 
@@ -161,4 +169,4 @@ def test_the_models_page(follow, stand_in):
     stand_in("timm/resnet18.a1_in1k", "resnet18", depths=(1, 1, 1, 1), width=2)
     names = follow(page("docs/models.md"))
     assert names["features"].shape == (2, 128) and names["logits"].shape == (4, 3)
-    assert Path("otter-explained.png").is_file()
+    assert Path("otter-explained.png").is_file() and set(names["best"]) < set("abc")

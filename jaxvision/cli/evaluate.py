@@ -21,6 +21,8 @@ class Flags(WeightsFlags):
     """Score only the first N examples."""
     skip_broken: bool = False
     """Leave out missing and broken images instead of stopping."""
+    flip: bool = False
+    """Take the mean of the logits of each image and its mirror image. It takes twice as long."""
     plots: Path | None = None
     """A folder for the confusion matrix and a grid of predictions."""
     overwrite: bool = False
@@ -42,7 +44,7 @@ def run(flags: Flags) -> None:
     data, split = open_for_evaluation(
         classifier, flags.data, flags.split, limit=flags.limit, skip_broken=flags.skip_broken
     )
-    scores = evaluate_split(classifier, data, split)
+    scores = evaluate_split(classifier, data, split, flags.flip)
     print(json.dumps(scores.to_json()) if flags.json else report(scores.to_json()))
     if flags.plots:
         draw_scores(flags.plots, scores, data.splits[split], classifier.require_preprocess())

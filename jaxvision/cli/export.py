@@ -12,18 +12,23 @@ from jaxvision.reports.text import printable
 
 @dataclass(kw_only=True)
 class Flags(WeightsFlags):
-    """Write a jax.export file from uint8 images to logits: any batch size, CPU or CUDA, no jaxvision needed."""
+    """Writes one file from uint8 images to logits, for any batch size, that runs without jaxvision."""
 
     destination: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DEST")]
-    """The file to write. DEST.json gets the class names and says how to bring images to size."""
+    """NAME.onnx for ONNX. Any other name gives a jax.export file, with its class names and sizes in DEST.json."""
     overwrite: bool = False
-    """Replace both files if they exist."""
+    """Replace what exists under those names."""
 
 
 def run(flags: Flags) -> None:
-    from jaxvision.export import export, export_files
+    from jaxvision.export import export, export_files, is_onnx
 
-    artefact, sidecar = export_files(flags.destination, flags.overwrite)  # refuses before the weights are fetched
-    error = export(flags.load(), artefact, flags.overwrite)
-    print(printable(f"Wrote {artefact} and {sidecar}. It agrees with the model within {error:.1e}. To serve it:"))
-    print(f"  logits = jax.export.deserialize(bytearray(open({str(artefact)!r}, 'rb').read())).call(uint8_images)")
+    files = export_files(flags.destination, flags.overwrite)  # refuses before the weights are fetched
+    error, name = export(flags.load(), files[0], flags.overwrite), str(files[0])
+    print(
+        printable(f"Wrote {' and '.join(map(str, files))}. It agrees with the model within {error:.1e}. To serve it:")
+    )
+    if is_onnx(files[0]):
+        print(f"  logits = onnxruntime.InferenceSession({name!r}).run(None, {{'images': uint8_images}})[0]")
+    else:
+        print(f"  logits = jax.export.deserialize(bytearray(open({name!r}, 'rb').read())).call(uint8_images)")

@@ -23,13 +23,15 @@ COMMANDS = {
     "train": "train a classifier; with no flags, LeNet-5 on the bundled digits",
     "evaluate": "score a model on a data set",
     "predict": "classify image files",
+    "embed": "write the features of image files",
+    "review": "list labels that are probably wrong",
     "convert": "move weights between PyTorch and JAX",
     "parity": "compare a model with its PyTorch twin, stage by stage",
     "summary": "list a model's stages, parameters, memory and FLOPs",
     "models": "list the models",
     "inspect": "count, measure and check a data set",
     "explain": "draw a heat map of what a model looked at",
-    "export": "write a serving artefact that runs without jaxvision",
+    "export": "write ONNX or another file that runs without jaxvision",
 }
 
 

@@ -1,6 +1,7 @@
 """`jaxvision train`."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, make_dataclass
@@ -52,11 +53,11 @@ def to_config(flags: Flags) -> TrainConfig:
 
 
 def run(flags: Flags) -> None:
-    config = to_config(flags)
+    config, started = to_config(flags), time.monotonic()
 
     from jaxvision.training.run import train
 
-    print(train(config))
+    print(train(config, started=started))
 
 
 @contextmanager

@@ -31,9 +31,9 @@ class SourceFlags:
     num_heads: int | None = None
     """ViT: the number of attention heads."""
     eps: float | None = None
-    """ViT: LayerNorm's epsilon."""
-    pool: Literal["cls", "mean", "avg", "max"] | None = None
-    """ViT: cls or mean. LeNet: avg or max."""
+    """ViT, ConvNeXt and MobileNet: the norms' epsilon."""
+    pool: Literal["cls", "mean", "cls+mean", "avg", "max"] | None = None
+    """ViT: cls, mean or cls+mean. LeNet: avg or max."""
     activation: Literal["relu", "tanh"] | None = None
     """LeNet's activation."""
     attention_scaling: Literal["standard", "after_softmax", "width", "none"] | None = None

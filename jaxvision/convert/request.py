@@ -1,7 +1,7 @@
 """What a caller asks of some weights: a new head, other options, preprocessing and class names."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jaxvision.classifier import Classifier
@@ -17,7 +17,7 @@ from jaxvision.ported.model import Ported
 
 log = logging.getLogger(__name__)
 
-NewHead = bool | Literal["if needed", "never"]
+NewHead = bool | Literal["if needed", "never", "unused"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def finish(weights: Weights, description: Description, request: Request) -> Clas
             f"These weights have {wanted}, and a new one would answer at random. Train one first: "
             "jaxvision train --weights W --data D."
         )
+    if request.new_head == "unused":  # only the features are wanted
+        weights = replace(weights, headless=False)
     changes = ({"image_size": description.image_size} if description.image_size else {}) | changes
     weights = adapt(weights, changes, new_head)
     for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxvision.backend import fence
-from jaxvision.data import colour, geometry
+from jaxvision.data import colour, geometry, randaugment
 from jaxvision.data.geometry import Boxes, Images, Pixels
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
@@ -40,7 +40,7 @@ def make_transform(
             "Resize to more than that, or use a shift or a resized crop."
         )
     boxes = (augment.crop == "resized") + bool(augment.erase)
-    needed = 12 + boxes * (2 * _ATTEMPTS + 2)
+    needed = 12 + boxes * (2 * _ATTEMPTS + 2) + 4 * bool(augment.randaugment)
 
     def transform(key: PRNGKeyArray, images: Pixels, labels: Array) -> tuple[Images, Array]:
         # Every call of the generator compiles to a loop of its own, so one call draws for all.
@@ -51,6 +51,9 @@ def make_transform(
             images = preprocess.enlarge(images, _boxes(draws, side, (augment.min_area, 1), 4 / 3, otherwise=side))
         if augment.rotate:
             images = geometry.rotate(images, _between(draws, -augment.rotate, augment.rotate))
+        for _ in range(2 * bool(augment.randaugment)):
+            operations = (len(randaugment.OPERATIONS) * next(draws)).astype(jnp.int32)
+            images = randaugment.apply(images, operations, jnp.where(next(draws) < 0.5, -1, 1), augment.randaugment)
         images = preprocess.normalise(preprocess.enlarge(_jitter(augment, draws, images)))
         if augment.erase:
             chosen = next(draws)[:, None] < augment.erase

@@ -18,15 +18,14 @@ from PIL import ExifTags, Image
 from jaxvision.data.pixel_limit import MAX_PIXELS, pillow_allows
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.tones import Stored
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, UnusableImages
 from jaxvision.files import PathLike, expanded
 
-# HEIC is listed although Pillow needs a plug-in for it: such photographs must be reported, not passed over.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".jfif", ".jpe"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "HEIF")  # none starts another program
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")  # none starts another program
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -177,7 +176,7 @@ def unusable(faults: Sequence[str], remedy: str) -> InputError:
     """One error for many unusable images."""
     lines = [*faults[:_LISTED], *([f"and {len(faults) - _LISTED:,} more"] if len(faults) > _LISTED else [])]
     count = "1 image" if len(faults) == 1 else f"{len(faults):,} images"
-    return InputError("\n  ".join([f"{count} cannot be used:", *lines]) + f"\n{remedy}")
+    return UnusableImages("\n  ".join([f"{count} cannot be used:", *lines]) + f"\n{remedy}")
 
 
 def _open(picture: Picture, stack: ExitStack) -> Image.Image:
@@ -205,7 +204,11 @@ def _identify(file: IO[bytes]) -> Image.Image:
             if accept and accept(start) is True:
                 return factory(file, "")
     if start[4:8] == b"ftyp":
-        raise BadImage("it is HEIC or a video, which Pillow does not read; export it as JPEG")
+        from pillow_heif import HeifImageFile, is_supported  # not registered, which would change the user's Pillow
+
+        if is_supported(start):
+            return HeifImageFile(file)
+        raise BadImage("it is a video; export a frame of it as JPEG")
     raise BadImage("it is not an image in a known format" if start else "the file is empty")
 
 

@@ -1,7 +1,7 @@
 """Moves the pixels of a batch, each image by its own amount. Nothing here is random.
 
 Resizing is two matrix products, which every back end does well, and cropping copies whole windows.
-Only rotation looks pixels up one by one.
+Only a warp looks pixels up one by one.
 """
 
 from collections.abc import Callable
@@ -78,14 +78,20 @@ def flip(images: Pixels, chosen: Bool[Array, " batch"], axis: int) -> Pixels:
 
 def rotate(images: Images, degrees: Float[Array, " batch"]) -> Images:
     """Turns each image anticlockwise about its centre, bilinearly, over black."""
+    cos, sin = jnp.cos(jnp.deg2rad(degrees)), jnp.sin(jnp.deg2rad(degrees))
+    return warp(images, jnp.stack([cos, sin, 0 * cos], 1), jnp.stack([-sin, cos, 0 * cos], 1))
+
+
+def warp(images: Images, rows: Float[Array, "batch 3"], columns: Float[Array, "batch 3"]) -> Images:
+    """The pixel at (y, x) from the centre is read at `rows @ (y, x, 1)` and `columns @ (y, x, 1)`, bilinearly."""
     count, height, width, channels = images.shape
-    angle = jnp.deg2rad(degrees)[:, None, None]
     y = jnp.arange(height, dtype=images.dtype)[None, :, None] - (height - 1) / 2
     x = jnp.arange(width, dtype=images.dtype)[None, None, :] - (width - 1) / 2
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
     # Positions count from a black border, two pixels wide, into which all that lies outside is clipped.
-    row = jnp.clip(cos * y + sin * x + (height + 3) / 2, 0, height + 2)
-    column = jnp.clip(cos * x - sin * y + (width + 3) / 2, 0, width + 2)
+    row, column = (
+        jnp.clip(by_y * y + by_x * x + (offset + (length + 3) / 2), 0, length + 2)
+        for (by_y, by_x, offset), length in ((rows.T[..., None, None], height), (columns.T[..., None, None], width))
+    )
     top, left = row.astype(jnp.int32), column.astype(jnp.int32)
     down, right = (row % 1)[..., None], (column % 1)[..., None]
     pixels, stride = pad(images, 2).reshape(-1, channels), width + 4

@@ -8,6 +8,7 @@ from jaxvision.errors import InputError, unknown
 
 _CROPS = ("none", "random", "resized")
 _LARGEST = {"min_area": 1, "shift": 1024, "rotate": 180, "hflip": 1, "vflip": 1, "hue": 0.5, "erase": 1}
+_LARGEST |= {"randaugment": 30}
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Augment:
     """Blend pairs of images, by a weight drawn from Beta(mixup, mixup)."""
     cutmix: float = 0.0
     """Paste a patch of another image, its area drawn from Beta(cutmix, cutmix). With mixup, each batch gets one."""
+    randaugment: int = 0
+    """RandAugment's magnitude, up to 30: each image gets two of its fourteen operations. 9 is usual."""
 
     def __post_init__(self) -> None:
         if self.crop not in _CROPS:
             raise unknown("crop", self.crop, _CROPS)
         for name, value in vars(self).items():
-            kind, largest = int if name == "shift" else int | float, _LARGEST.get(name, 100)
+            kind, largest = int if name in ("shift", "randaugment") else int | float, _LARGEST.get(name, 100)
             if name != "crop" and not (isinstance(value, kind) and math.isfinite(value) and 0 <= value <= largest):
                 raise InputError(f"The augmentation's {name} must be from 0 to {largest}, not {value!r}.")

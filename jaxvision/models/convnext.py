@@ -82,5 +82,5 @@ FAMILY = Family(
     narrow={"image_size": 70, "depths": (1, 1, 1, 1), "width": 6},
     residual=True,
     from_scratch={"clip": 1},
-    fine_tuning={"learning_rate": 2e-4, "layer_decay": 0.9},
+    fine_tuning=lambda model: {"learning_rate": 2e-4, "layer_decay": 0.9},
 )

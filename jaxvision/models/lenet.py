@@ -39,6 +39,6 @@ class LeNet(Network):
 FAMILY = Family(
     presets={"lenet5": LeNet()},
     from_scratch={"batch_size": 128, "learning_rate": 8e-3, "schedule": "one-cycle", "warmup": 0.3},
-    fine_tuning={"learning_rate": 1e-3},
+    fine_tuning=lambda model: {"learning_rate": 1e-3},
     images_seen=450_000,  # eight epochs of MNIST
 )

@@ -173,5 +173,5 @@ FAMILY = Family(
     },
     narrow={"image_size": 70, "width_percent": 20, "depth_percent": 20, "dropout": 0.2},
     from_scratch={"learning_rate": 2e-3},
-    fine_tuning={"learning_rate": 5e-4},
+    fine_tuning=lambda model: {"learning_rate": 5e-4},
 )

@@ -141,6 +141,6 @@ class Family:
     residual: bool = False  # so that random weights keep the signal's size without He's gain
     # Settings of `TrainConfig` that suit it better than the general ones.
     from_scratch: Mapping[str, Any] = field(default_factory=dict)
-    fine_tuning: Mapping[str, Any] = field(default_factory=dict)
+    fine_tuning: Callable[[Any], Mapping[str, Any]] = lambda model: {}
     images_seen: int | None = None  # in a run from scratch, if that says more than a count of epochs
     small_batch: Callable[[Any, bool], int | None] = lambda model, pretrained: 16  # of large images; None: as usual

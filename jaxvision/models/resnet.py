@@ -67,5 +67,5 @@ FAMILY = Family(
     narrow={"image_size": 52, "depths": (1, 1, 2, 1), "width": 8},
     residual=True,
     from_scratch={"learning_rate": 2e-3},
-    fine_tuning={"learning_rate": 5e-4},
+    fine_tuning=lambda model: {"learning_rate": 5e-4},
 )

@@ -52,6 +52,6 @@ FAMILY = Family(
     },
     narrow={"image_size": 68, "depths": (1, 1, 1, 2, 1), "channels": (4, 8, 32, 32, 8), "hidden": 24},
     from_scratch={"learning_rate": 2e-4, "clip": 1},
-    fine_tuning={"learning_rate": 5e-5},
+    fine_tuning=lambda model: {"learning_rate": 5e-5},
     small_batch=lambda model, pretrained: 8,  # its activations take 200 MB an image
 )

@@ -44,7 +44,7 @@ class Embedding(nn.Module):
 
         def tokens(name: str, initial: Any, count: int) -> Tokens:
             own = self.param(name, initial, (1, count, self.width), dtype).astype(x.dtype)
-            return jnp.broadcast_to(own, (len(x), count, self.width))
+            return jnp.broadcast_to(own, (x.shape[0], count, self.width))
 
         positions = self._positions(*x.shape[1:3], dtype).astype(x.dtype)
         x = jnp.concatenate([tokens("cls", init.zeros, 1), rearrange(x, "b h w c -> b (h w) c")], 1) + positions
@@ -202,12 +202,13 @@ FAMILY = Family(
     residual=True,
     from_scratch={"learning_rate": 5e-4, "beta2": 0.99, "clip": 1},
     # Adam moves every weight about equally far, and a trained ViT's vectors are 5 to 20 times the size of its kernels.
-    fine_tuning={
-        "learning_rate": 8e-5,
+    # DINOv2, which layer scale gives away, loses its features at the others' rate.
+    fine_tuning=lambda model: {
+        "learning_rate": 2e-5 if model.layer_scale else 8e-5,
         "momentum": 0.8,
         "layer_decay": 0.9,
-        "head_rate": 40,
-        "vector_rate": 15,
+        "head_rate": 160 if model.layer_scale else 40,
+        "vector_rate": 1 if model.layer_scale else 15,
         "warmup": 0.15,
     },
     # A short fine-tuning ends better with more updates.

@@ -26,6 +26,11 @@ class Progress:
         elif time.monotonic() - self.logged > LOG_SECONDS:
             self.say(f"{self.unit} {text}")
 
+    def count(self, done: int, seconds: float) -> None:
+        """`update` for work at a steady pace that has taken so many seconds. A short job shows nothing."""
+        if seconds > 1:
+            self.update(done, seconds * (self.total / done - 1), f"{done / seconds:,.0f} {self.unit}s/s")
+
     def say(self, line: str) -> None:
         """Writes a line that stays."""
         self.logged = time.monotonic()

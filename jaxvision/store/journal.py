@@ -46,6 +46,11 @@ class Journal:
         row = {**place, **_means(self.epoch_sums), **validation, "learning_rate": rate, **speed}
         return replace(self, epochs=[*self.epochs, row], epoch_sums=_NO_SUMS, seconds=0.0)
 
+    def with_fit(self, scores: Row, images: int, seconds: float) -> Self:
+        """Opens the run with an epoch of no steps, in which the head was fitted."""
+        speed = {"seconds": seconds, "images_per_second": images / seconds}
+        return replace(self, epochs=[{"epoch": 1, "step": 0, **scores, "learning_rate": 0.0, **speed}])
+
     def best_epoch(self, by: str, examples: int) -> int:
         """The epoch whose weights are kept, by a validation split of so many examples. Without one, the latest.
 

@@ -22,6 +22,7 @@ from jaxvision.store.saved_model import CONFIG, MEMBERSHIP, WEIGHTS
 FORMAT_VERSION = 1
 RUNS = Path("runs")
 PLAN, RESULT, PLOTS, LOCK = "train.json", "result.json", "plots", ".lock"
+CARD, _CARD_MARK = "model_card.md", "<!-- Written by jaxvision train. -->\n"
 _DRAFT = ".partial-" + "?" * 8
 # What a run writes, in the order of removal: if that is cut short, what is left is still a run that can be resumed.
 OWN_FILES = (
@@ -55,6 +56,17 @@ def read_record(path: Path) -> dict[str, Any] | None:
 def write_record(path: Path, record: dict[str, Any]) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+
+
+def write_card(folder: Path, text: str) -> None:
+    """A file of that name that no run wrote stays as it is."""
+    if _has_own_card(folder) or not (folder / CARD).exists():
+        with atomic(folder / CARD) as draft:
+            draft.write_text(_CARD_MARK + text, "utf-8")
+
+
+def _has_own_card(folder: Path) -> bool:
+    return (folder / CARD).is_file() and (folder / CARD).read_text("utf-8", "replace").startswith(_CARD_MARK)
 
 
 def check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:
@@ -117,7 +129,8 @@ def clear(folder: Path, *, keep_run: bool) -> None:
     """Removes what killed writes left, and unless `keep_run` a run's own files. Any other file stays."""
     subfolders = CHECKPOINTS, PLOTS, EVENTS
     drafts = _DRAFT, *(f"{name}/{_DRAFT}" for name in subfolders)
-    for path in [path for pattern in drafts + (() if keep_run else OWN_FILES) for path in folder.glob(pattern)]:
+    own = () if keep_run else (CARD,) * _has_own_card(folder) + OWN_FILES
+    for path in [path for pattern in drafts + own for path in folder.glob(pattern)]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:

@@ -31,7 +31,7 @@ class TrainConfig:
     recipe: str | None = None
     """A recipe's name, or the train.json of a run to repeat."""
     model: str | None = None
-    """A name from `jaxvision models`. Without weights, lenet5."""
+    """A name from `jaxvision models`. Without it or weights, a pretrained one that suits the data and the time."""
     weights: str | None = None
     """Fine-tune these: a Hugging Face id, saved model, run folder or checkpoint file."""
     subtree: str | None = None
@@ -60,8 +60,12 @@ class TrainConfig:
     augment: Augment | Mapping[str, Any] | None = None
     """An `Augment`, or a mapping of changes to the default one."""
 
+    time: float | None = None
+    """Plan the best run that takes about this many seconds, downloads aside. 0: off."""
+    fit_head: bool | None = None
+    """First fit the head exactly to the frozen features, which counts as an epoch of no steps."""
     epochs: int | None = None
-    """Passes over the training images."""
+    """Passes over the training images. 0 only fits the head."""
     max_steps: int | None = None
     """End after this many batches, if that comes first. The schedule is shortened to fit. 0: no limit."""
     batch_size: int | None = None
@@ -198,7 +202,9 @@ DEFINING = _NAMES[1 : _NAMES.index("out")]
 _BELOW_ONE = (0, 0.999999)
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("val_fraction", "momentum", "beta2", "warmup", "label_smoothing", "average"), _BELOW_ONE),
-    **dict.fromkeys(("max_steps", "seed", "patience", "early_stop", "host", "checkpoint_seconds"), (0, 2**31 - 1)),
+    **dict.fromkeys(
+        ("time", "epochs", "max_steps", "seed", "patience", "early_stop", "host", "checkpoint_seconds"), (0, 2**31 - 1)
+    ),
     **dict.fromkeys(("learning_rate", "weight_decay", "clip", "class_weights", "head_rate", "vector_rate"), (0, 1e30)),
     "rate_factor": (1e-6, 0.999999),
     "layer_decay": (0, 1),

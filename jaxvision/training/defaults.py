@@ -27,6 +27,8 @@ GENERAL = TrainConfig(
     normalize="data",
     resize=(),
     augment=Augment(),
+    time=0,
+    fit_head=False,
     epochs=30,
     max_steps=0,
     batch_size=64,
@@ -67,7 +69,9 @@ HEAD_ONLY = TrainConfig(epochs=20, learning_rate=1e-3, momentum=0.9, head_rate=1
 def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pretrained: bool) -> Resolved:
     """`config` with every open setting decided, for a model whose input has the side `size`."""
     family = FAMILIES.get(type(model)) or Family(presets={})
-    own = TrainConfig(**family.fine_tuning).over(PRETRAINED) if pretrained else TrainConfig(**family.from_scratch)
+    own = (
+        TrainConfig(**family.fine_tuning(model)).over(PRETRAINED) if pretrained else TrainConfig(**family.from_scratch)
+    )
     chosen = own.over(GENERAL)
     suited: dict[str, Any] = {"dtype": backend.training_dtype()}
     if pretrained and config.freeze == "body":
@@ -84,6 +88,8 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pr
 
     if family.images_seen and not pretrained:
         suited["epochs"] = min(30, max(3, round(family.images_seen / images.count)))
+    if config.fit_head:
+        suited["head_rate"] = 1
     if config.optimizer == "sgd":
         suited |= {"learning_rate": 2e-3 if pretrained else 0.05, "weight_decay": 5e-4}
         suited |= {"momentum": 0.9, "vector_rate": 1}

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +54,10 @@ class Sweep:
         for size in set(self.sizes.values()):
             self.programs[size] = compile_aside(lower_sweep(function, devices, variables, (size, *row), dtype))
 
+    def wait(self) -> None:
+        """Returns once its programs are compiled."""
+        wait(self.programs.values())
+
     def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
         """The function's per-example results, on the host."""
         results: list[PyTree] = []
@@ -63,9 +68,7 @@ class Sweep:
                 results.append(program(variables, *self.devices.put(batch[:2], self.devices.split)))
                 if len(results) > 2:  # the host runs ahead of the device by no more than this
                     results[-3] = jax.device_get(results[-3])
-                    done, seconds = (len(results) - 2) * size, time.monotonic() - start
-                    if seconds > 1:
-                        progress.update(done, seconds * (len(labels) / done - 1), f"{done / seconds:,.0f} images/s")
+                    progress.count((len(results) - 2) * size, time.monotonic() - start)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
 
 
@@ -88,7 +91,9 @@ def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, 
     return step
 
 
-def evaluate(classifier: Classifier, data: Data, split: str | None = None, **settings: Any) -> Scores:
+def evaluate(
+    classifier: Classifier, data: Data, split: str | None = None, *, flip: bool = False, **settings: Any
+) -> Scores:
     """Scores a classifier on labelled images, whose labels are matched to its classes by name.
 
     Args:
@@ -96,6 +101,7 @@ def evaluate(classifier: Classifier, data: Data, split: str | None = None, **set
         data: anything that `open_dataset` takes or returns.
         split: by default "test", else "val", else every image. An image that the classifier's run trained on counts
             only in "train" and "all".
+        flip: take the mean of the logits of each image and its mirror image.
         settings: `limit`, the most examples to score, and `skip_broken`.
 
     Examples:
@@ -104,7 +110,7 @@ def evaluate(classifier: Classifier, data: Data, split: str | None = None, **set
         >>> scores.split, scores.examples, round(scores.loss, 1)  # untrained, so about log(10)
         ('test', 359, 2.3)
     """
-    return evaluate_split(classifier, *open_for_evaluation(classifier, data, split, **settings))
+    return evaluate_split(classifier, *open_for_evaluation(classifier, data, split, **settings), flip)
 
 
 def open_for_evaluation(
@@ -141,10 +147,10 @@ def open_for_evaluation(
     return replace(data, splits={split: first(chosen, limit) if limit else chosen}), split
 
 
-def evaluate_split(classifier: Classifier, data: Dataset, name: str) -> Scores:
+def evaluate_split(classifier: Classifier, data: Dataset, name: str, flip: bool = False) -> Scores:
     """Scores a split whose labels are already the classifier's class numbers."""
     preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(jax.local_devices())
-    step = judge(forward_function(classifier.model, "__call__", preprocess))
+    step = judge(forward_function(classifier.model, "__call__", preprocess, flip))
     with explain_memory("Close other programs, or use a device with more."):
         variables, images = devices.put(classifier.variables), split.images(preprocess)
         sweep = Sweep(step, devices, variables, [len(images)], images.shape[1:], np.uint8, preprocess.size)

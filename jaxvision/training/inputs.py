@@ -54,7 +54,8 @@ def read_inputs(plan: Plan) -> Inputs:
 def cached_stage(plan: Plan) -> str | None:
     """Without augmentation, frozen stages would repeat their output in every epoch."""
     cut, images = plan.stages.cut, sum(map(len, plan.data.splits.values()))
-    if cut is None or plan.config.augment != Augment() or plan.steps < plan.epoch_steps:
+    is_short = plan.steps < plan.epoch_steps and not (plan.config.fit_head or plan.config.time)
+    if cut is None or plan.config.augment != Augment() or is_short:
         return None
     return cut if fits_on_device(4 * stage_shapes(plan.model)[cut].size * images) else None
 

@@ -24,6 +24,9 @@ def run_to_end(run: Run, state: RunState, checkpoints: Checkpoints) -> RunState:
         with together():
             writers = Writers(run.plan, checkpoints, progress, state.journal)
         try:
+            if state.journal.epochs and not state.journal.step:  # the head was fitted
+                with together():
+                    writers.observe(state)
             while not is_over(run.plan, state.journal):
                 with together():
                     state = advance(run, state, count)

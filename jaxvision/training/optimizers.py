@@ -20,14 +20,21 @@ _TOKENS = re.compile(
 
 
 def make_optimizer(
-    config: Resolved, steps: int, epoch_steps: int, *, stage_rates: Mapping[str, float] | None = None
+    config: Resolved,
+    steps: int,
+    epoch_steps: int,
+    *,
+    stage_rates: Mapping[str, float] | None = None,
+    haste: ArrayLike | None = None,
 ) -> optax.GradientTransformation:
     """The optimiser that `config` describes, for a run of `steps` batches, `epoch_steps` an epoch.
 
-    `stage_rates` multiplies the rate of parameters, by their paths or top-level names.
-    The rate lives in the state: see `rate_of`.
+    `stage_rates` multiplies the rate of parameters, by their paths or top-level names. `haste` multiplies the
+    pace of a schedule that spans the run. The rate lives in the state: see `rate_of`.
     """
     rate, momentum = _schedules(config, steps // config.accumulate, epoch_steps / config.accumulate)
+    if haste is not None and config.schedule in ("cosine", "one-cycle"):
+        rate, momentum = (_hastened(schedule, haste) for schedule in (rate, momentum))
 
     def chain(learning_rate: Array, momentum: Array) -> optax.GradientTransformation:
         links = [clip_by_norm(config.clip)] if config.clip else []
@@ -68,6 +75,10 @@ def _schedules(config: Resolved, updates: int, epoch_updates: float) -> tuple[op
             every = max(1, round(config.step_epochs * epoch_updates))
             return schedules.step_decay(rate, every, config.rate_factor), momentum
     return rate, momentum
+
+
+def _hastened(schedule: optax.ScalarOrSchedule, haste: ArrayLike) -> optax.ScalarOrSchedule:
+    return (lambda count: schedule((count + 0.5) * haste)) if callable(schedule) else schedule
 
 
 def _direction(config: Resolved, momentum: Array) -> list[optax.GradientTransformation]:
@@ -172,6 +183,15 @@ def average(decay: float) -> optax.GradientTransformation:
         return updates, Average(count, mean)
 
     return optax.GradientTransformation(lambda p: Average(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, p)), update)
+
+
+def restart_average(opt_state: optax.OptState, params: PyTree) -> optax.OptState:
+    """For weights that were replaced before the first step."""
+
+    def restart(part: Any) -> Any:
+        return part._replace(params=jax.tree.map(jnp.copy, params)) if isinstance(part, Average) else part
+
+    return jax.tree.map(restart, opt_state, is_leaf=lambda part: isinstance(part, Average))
 
 
 def averaged(opt_state: optax.OptState, params: PyTree) -> PyTree:

@@ -1,6 +1,7 @@
 """From what the user asked for to everything that defines a run, and back again from `train.json`."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import optax
+from jaxtyping import ArrayLike, Float
 
 from jaxvision.classifier import Classifier
 from jaxvision.convert.families import CONVERTERS
@@ -26,15 +28,19 @@ from jaxvision.ported.model import Ported
 from jaxvision.store.journal import Journal
 from jaxvision.store.json_fields import field
 from jaxvision.store.saved_model import MEMBERSHIP, make_config, parse_config
+from jaxvision.training.backbones import keeps_lenet
 from jaxvision.training.config import DEFINING, Resolved, TrainConfig, flag
 from jaxvision.training.defaults import GENERAL, resolve
 from jaxvision.training.freezing import Stages, divide
+from jaxvision.training.measuring import Clock, with_backbone
 from jaxvision.training.optimizers import make_optimizer
 from jaxvision.training.pretrained import Start, load_weights, model_options, module_of
 from jaxvision.training.recipes import find_recipe
 from jaxvision.training.subsets import announce, limited, look_at, open_for_training
 
 log = logging.getLogger(__name__)
+NO_EPOCHS = "--epochs must be at least 1, unless --fit-head is all that the run does."
+UNTIMED = 2**30  # steps, until they are timed
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,11 @@ class Plan:
 
     def __post_init__(self) -> None:
         config, classes = self.config, len(self.data.class_names)
-        if self.steps < config.accumulate:
+        if config.fit_head and not (type(self.model) in FAMILIES and (config.weights or self.from_classifier)):
+            raise InputError("--fit-head needs pretrained weights of a hand-written model. Leave it out.")
+        if not (config.epochs or config.fit_head):
+            raise InputError(NO_EPOCHS)
+        if config.epochs and self.steps < config.accumulate:
             raise InputError(f"--accumulate {config.accumulate} is more than the run's {self.steps} batches. Lower it.")
         if self.steps >= 2**31:
             raise InputError(f"A run may have up to 2**31 steps, not {self.steps:,}. Lower --epochs.")
@@ -71,15 +81,33 @@ class Plan:
     def steps(self) -> int:
         """How many batches the whole run has."""
         whole = self.config.epochs * self.epoch_steps
-        return self.config.accumulate if self.config.sanity_check else min(whole, self.config.max_steps or whole)
+        return (
+            self.config.accumulate if self.config.sanity_check and whole else min(whole, self.config.max_steps or whole)
+        )
 
     @cached_property
     def stages(self) -> Stages:
         return divide(self.model, self.config)
 
-    @cached_property
-    def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config, self.steps, self.epoch_steps, stage_rates=self.stages.rates)
+    @property
+    def is_untimed(self) -> bool:
+        """Whether the count of steps is still to be measured."""
+        return bool(self.config.time) and self.config.epochs == UNTIMED // self.epoch_steps
+
+    def optimizer(self, steps: ArrayLike = 1) -> optax.GradientTransformation:
+        """Under `time` the schedule stretches to `steps`, so that one program serves before and after the timing."""
+        config, rates = self.config, self.stages.rates
+        if not config.time:
+            return make_optimizer(config, max(self.steps, config.accumulate), self.epoch_steps, stage_rates=rates)
+        nominal = 1000 * config.accumulate
+        return make_optimizer(config, nominal, self.epoch_steps, stage_rates=rates, haste=nominal / steps)
+
+    @property
+    def class_weights(self) -> Float[np.ndarray, " classes"] | None:
+        if self.config.class_weights != "balanced":
+            return None if self.config.class_weights == "equal" else np.array(self.config.class_weights)
+        counts = np.bincount(self.data.split("train").labels, minlength=len(self.data.class_names))
+        return np.where(counts, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 0)
 
     def best_epoch(self, journal: Journal) -> int:
         return journal.best_epoch(self.config.best_by, len(self.data.splits.get("val", ())))
@@ -100,7 +128,11 @@ class Plan:
 
 def with_recipe(config: TrainConfig) -> TrainConfig:
     """`config` over its recipe, with paths that mean the same from any folder."""
-    config = config.over(find_recipe(config.recipe)) if config.recipe else config
+    if config.time and (config.epochs is None) != (config.max_steps is None):
+        raise InputError("--time decides how long the run is. Leave out --epochs and --max-steps.")
+    if config.recipe:
+        recipe = find_recipe(config.recipe)
+        config = config.over(replace(recipe, epochs=None, max_steps=None) if config.time else recipe)
     found: dict[str, Any] = {}
     if config.weights and expanded(config.weights).exists():
         found["weights"] = str(expanded(config.weights).resolve())
@@ -110,16 +142,23 @@ def with_recipe(config: TrainConfig) -> TrainConfig:
     return replace(config, **found)
 
 
-def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Plan, Variables | None]:
+def new_plan(
+    config: TrainConfig, start: Start, source: Data | None, clock: Clock | None = None
+) -> tuple[Plan, Variables | None]:
     """The plan, and the pretrained weights if there are any."""
     if config.recipe and not config.data and source is None and config.weights:
         raise InputError(f"The recipe {config.recipe} fine-tunes on your own images. Name them with --data.")
-    _check_early(config, start)
+    _check_early(config, start, may_choose=source is not None or bool(config.data))
     if source is None:
         config = replace(config, data=config.data or "digits")
     data = announce(open_for_training(config, config.data if source is None else source))  # type: ignore[arg-type]
     images, classes = look_at(data.split("train")), len(data.class_names)
 
+    if start is None and not (config.model or config.weights or keeps_lenet(images)):
+        config = with_backbone(config, data, images, clock or Clock())
+    elif clock and config.time and config.weights:
+        with suppress(InputError):  # loading words it better
+            clock.download(config.weights)
     pretrained, module = load_weights(config, data, start), module_of(start)
     if pretrained:
         model = pretrained.model
@@ -146,6 +185,8 @@ def new_plan(config: TrainConfig, start: Start, source: Data | None) -> tuple[Pl
         config = replace(config, normalize="data")
     resolved = resolve(config, model, size, images, pretrained is not None)
     data = _for_sanity(resolved, data)
+    if config.time and config.epochs is None and not config.sanity_check:
+        resolved = replace(resolved, epochs=UNTIMED // steps_per_epoch(len(data.split("train")), resolved.batch_size))
     transport = _preprocess(resolved, data, size, channels, known)
     refuse_blank(data, canvas(resolved.augment, transport))
     preprocess = transport.in_one_step() if _is_in_timm(model) else transport
@@ -159,10 +200,13 @@ def _is_in_timm(model: Any) -> bool:
     return isinstance(model, Ported) or (type(model) in CONVERTERS and bool(CONVERTERS[type(model)].in_timm))
 
 
-def _check_early(config: TrainConfig, start: Start) -> None:
+def _check_early(config: TrainConfig, start: Start, may_choose: bool) -> None:
     """Finds a slip in the settings before any time goes into reading the data."""
     config.over(GENERAL)
-    if start is None and not config.weights:
+    may_choose = may_choose and start is None and not (config.model or config.weights)
+    if config.epochs == 0 and not (config.fit_head or may_choose):
+        raise InputError(NO_EPOCHS)
+    if start is None and not (config.weights or may_choose):
         create_model(config.model or "lenet5", **model_options(config, config.options.get("num_classes", 2)))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxvision import backend
@@ -38,7 +39,7 @@ class Programs:
     """They compile side by side, in other threads."""
 
     create: Future[jax.stages.Compiled] | None  # `first_state`; a resumed run needs none
-    steps: Future[jax.stages.Compiled]  # `take_steps`
+    steps: Future[jax.stages.Compiled] | None  # `take_steps`; a run that only fits its head needs none
     loops: bool  # whether one call of `steps` takes many
     score: Sweep | None
 
@@ -52,7 +53,7 @@ def compile_programs(
     state = devices.like_each(traced.out_info)
     options = backend.setup_options(state.size)
     create = None if resumed else backend.compile_aside(traced.lower(), options)
-    steps = backend.compile_aside(lower_steps(plan, inputs, devices, state))
+    steps = backend.compile_aside(lower_steps(plan, inputs, devices, state)) if plan.steps else None
     score = None
     if others := [name for name in inputs.splits if name != "train"]:
         forward = (
@@ -81,7 +82,7 @@ def first_state(plan: Plan, variables: Variables | None, seed: Array) -> TrainSt
                 f"{type(model).__name__} gives an output of shape {list(shape)} for one image, "
                 f"but {plan.data.name} has {classes} classes. It must return logits, [batch, {classes}]."
             )
-    return TrainState.create(variables, plan.optimizer, jax.random.PRNGKey(seed), frozen=plan.stages.still)
+    return TrainState.create(variables, plan.optimizer(), jax.random.PRNGKey(seed), frozen=plan.stages.still)
 
 
 def state_shapes(plan: Plan) -> TrainState:
@@ -91,9 +92,11 @@ def state_shapes(plan: Plan) -> TrainState:
 
 def lower_steps(plan: Plan, inputs: Inputs, devices: Devices, state: PyTree) -> jax.stages.Lowered:
     """The training program, for a state of these shapes. Nothing is placed on a device."""
-    step, batch_size = _make_step(plan, inputs.cut), plan.config.batch_size
+    batch_size = plan.config.batch_size
 
-    def take_steps(carry: Carry, data: Any, seed: Array, count: Array | None) -> Carry:
+    def take_steps(carry: Carry, data: Any, seed: Array, total: Array, count: Array | None) -> Carry:
+        step = _make_step(plan, inputs.cut, plan.optimizer(total))
+
         def one(_: Any, carry: Carry) -> Carry:
             state, trace = carry
             batch = data if inputs.streams else take_batch(data[0], data[1], seed, state.step, batch_size)
@@ -109,20 +112,18 @@ def lower_steps(plan: Plan, inputs: Inputs, devices: Devices, state: PyTree) -> 
     data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)
     carry, seed = (state, devices.like((TRACE, 3), np.float32)), devices.like((), np.uint32)
     program = backend.jit(take_steps, donate_argnums=0, out_shardings=devices.replicated)
-    return program.lower(carry, data, seed, np.int32(1) if _loops(plan, inputs, state) else None)
+    return program.lower(
+        carry, data, seed, devices.like((), np.float32), np.int32(1) if _loops(plan, inputs, state) else None
+    )
 
 
-def _make_step(plan: Plan, cut: str | None) -> Callable[..., Any]:
-    config, labels, classes = plan.config, plan.data.split("train").labels, len(plan.data.class_names)
-    weights = None if config.class_weights == "equal" else config.class_weights
-    if weights == "balanced":
-        counts = np.bincount(labels, minlength=classes)
-        weights = np.where(counts, len(labels) / np.count_nonzero(counts) / np.maximum(counts, 1), 0)
-    loss = partial(cross_entropy, smoothing=config.label_smoothing, class_weights=weights)
+def _make_step(plan: Plan, cut: str | None, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
+    config, classes = plan.config, len(plan.data.class_names)
+    loss = partial(cross_entropy, smoothing=config.label_smoothing, class_weights=plan.class_weights)
     if cut:
-        return make_train_step(After(_as_trained(plan), cut), plan.optimizer, loss=loss)  # type: ignore[arg-type]
+        return make_train_step(After(_as_trained(plan), cut), optimizer, loss=loss)  # type: ignore[arg-type]
     transform = make_transform(config.augment, plan.transport, classes)
-    return make_train_step(_as_trained(plan), plan.optimizer, loss=loss, transform=transform)
+    return make_train_step(_as_trained(plan), optimizer, loss=loss, transform=transform)
 
 
 def _as_trained(plan: Plan) -> Any:

@@ -66,10 +66,12 @@ def advance(run: Run, state: RunState, most: int) -> RunState:
 
 def take_steps(run: Run, train: TrainState, step: int, count: int) -> tuple[TrainState, list[list[float]]]:
     """Takes `count` steps from `step`, and only then reads back the loss, accuracy and rate of each."""
+    assert run.programs.steps is not None
     program, size = run.programs.steps.result(), programs.TRACE
-    seed, trace = run.devices.put((np.uint32(run.plan.config.seed), np.zeros((size, 3), np.float32)))
+    numbers = np.uint32(run.plan.config.seed), np.float32(run.plan.steps), np.zeros((size, 3), np.float32)
+    seed, total, trace = run.devices.put(numbers)
     for repeats in [np.int32(count)] if run.programs.loops else [None] * count:
-        train, trace = program((train, trace), next(run.batches), seed, repeats)
+        train, trace = program((train, trace), next(run.batches), seed, total, repeats)
     return train, np.asarray(trace)[np.arange(step, step + count) % size].tolist()
 
 
@@ -102,11 +104,17 @@ def cut_rate(plan: Plan, journal: Journal) -> float | None:
     return now if now < before else None
 
 
-def _validated(run: Run, state: RunState, rate: float) -> RunState:
+def validation(run: Run, state: RunState) -> tuple[Scores | None, Row]:
+    """The scores on the validation split, if there is one, and their part of an epoch's row."""
     scores = score(run, "val", state.variables) if "val" in run.held_out else None
-    validation: Row = {"val_loss": scores.loss, "val_accuracy": scores.accuracy} if scores else {}
-    _require_finite("validation loss", validation.get("val_loss", 0), state.journal.step)
-    journal = state.journal.with_epoch(rate, run.plan.config.batch_size, validation)
+    row: Row = {"val_loss": scores.loss, "val_accuracy": scores.accuracy} if scores else {}
+    _require_finite("validation loss", row.get("val_loss", 0), state.journal.step)
+    return scores, row
+
+
+def _validated(run: Run, state: RunState, rate: float) -> RunState:
+    scores, row = validation(run, state)
+    journal = state.journal.with_epoch(rate, run.plan.config.batch_size, row)
     is_best = run.plan.best_epoch(journal) == len(journal.epochs)
     return replace(state, journal=journal, best_scores=scores if is_best else state.best_scores)
 

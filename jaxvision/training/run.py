@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -25,10 +25,13 @@ from jaxvision.store.checkpoints import Checkpoints, quiet_absl
 from jaxvision.store.journal import Journal, Row
 from jaxvision.store.run_folder import PLAN, PLOTS, RESULT, read_record, write_record
 from jaxvision.store.saved_model import MEMBERSHIP, WEIGHTS, read_variables
+from jaxvision.training.card import model_card
 from jaxvision.training.config import Resolved, TrainConfig
 from jaxvision.training.devices import Devices, join_hosts, leads, together
 from jaxvision.training.inputs import feeding, read_inputs, with_features
 from jaxvision.training.loop import run_to_end
+from jaxvision.training.measuring import Clock
+from jaxvision.training.opening import with_fitted_head, within_time
 from jaxvision.training.plan import Plan, new_plan, saved_plan, with_recipe
 from jaxvision.training.plots import draw_run
 from jaxvision.training.pretrained import Start, load_weights, module_of
@@ -37,7 +40,7 @@ from jaxvision.training.progression import Run, RunState, best_variables, score
 from jaxvision.training.scores import headline, with_doubts
 
 log = logging.getLogger(__name__)
-NEEDED_LATER = ("orbax.checkpoint", "tensorboard.summary.writer.record_writer")
+EVENT_WRITER = "tensorboard.summary.writer.record_writer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +64,9 @@ class TrainResult:
         return f"{headline(self.scores)}\n{where}" if self.scores else where
 
 
-def train(config: TrainConfig | None = None, model: Start = None, data: Data | None = None) -> TrainResult:
+def train(
+    config: TrainConfig | None = None, model: Start = None, data: Data | None = None, *, started: float | None = None
+) -> TrainResult:
     """Trains a classifier, writes its run folder, and scores the test split once.
 
     Args:
@@ -70,6 +75,7 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
             `train=True` or `train=False` if it takes that argument. Or a `Classifier`, to start from its weights and
             preprocessing; it is left as it is.
         data: anything that `open_dataset` takes or returns, in place of `config.data`.
+        started: the reading of `time.monotonic()` from which `config.time` counts. By default, now.
 
     Returns:
         The run's `classifier`, `accuracy`, `scores`, `history` and `folder`.
@@ -79,7 +85,7 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
         >>> result.accuracy > 0.9, len(result.history)
         (True, 5)
     """
-    config = with_recipe(config or TrainConfig())
+    config, clock = with_recipe(config or TrainConfig()), Clock() if started is None else Clock(started)
     if not isinstance(model, Start):
         raise InputError("model= takes a Classifier or a Linen module. A name or a path goes in the TrainConfig.")
     join_hosts(config.coordinator, config.hosts, config.host)
@@ -101,25 +107,31 @@ def train(config: TrainConfig | None = None, model: Start = None, data: Data | N
                     log.info("%s has already finished.", folder)
                     return _result(plan, folder, read_variables(folder / WEIGHTS, plan.model, None), outcome)
             else:
-                plan, variables = new_plan(config, model, data)
+                plan, variables = new_plan(config, model, data, clock)
             devices = Devices(jax.devices(), plan.config.batch_size, config.devices)
             inputs = read_inputs(plan)
             restored, journal = (record and checkpoints.restore(state_shapes(plan))) or (None, Journal())
             if record and restored is None:
                 variables = _first_weights(plan, model)
-        _announce(plan, devices, folder, journal)
+        _announce_model(plan, devices)
 
         programs = compile_programs(plan, inputs, devices, variables, resumed=restored is not None)
-        for name in NEEDED_LATER + ("matplotlib.figure",) * config.plots:
+        for name in (EVENT_WRITER,) + ("orbax.checkpoint",) * bool(plan.steps) + ("matplotlib.figure",) * config.plots:
             import_module(name)  # while XLA compiles, which leaves Python idle
-        backend.check_memory(programs.steps.result())
+        if programs.steps:
+            backend.check_memory(programs.steps.result())
         if programs.create:
             restored = programs.create.result()(variables, np.uint32(plan.config.seed))
         state = RunState(devices.put(restored), journal)
         inputs = with_features(inputs, plan, devices, state.variables)
-        batches = stack.enter_context(feeding(inputs, plan, devices, journal.step))
         held_out = {name: rows for name, rows in inputs.splits.items() if name != "train"}
-        run = Run(plan, devices, programs, batches, held_out, partial(_saved_weights, plan, devices, checkpoints))
+        run = Run(plan, devices, programs, iter(()), held_out, partial(_saved_weights, plan, devices, checkpoints))
+        if plan.config.fit_head and not journal.epochs:
+            state = with_fitted_head(run, state, inputs)
+        if plan.is_untimed:
+            plan = within_time(run, state, inputs, clock)
+        _announce_steps(plan, folder, journal)
+        run = replace(run, plan=plan, batches=stack.enter_context(feeding(inputs, plan, devices, journal.step)))
         del variables, restored, inputs
         backend.return_freed_memory()
 
@@ -170,21 +182,27 @@ def _folder(config: TrainConfig, model: Start, data: Data | None) -> Path:
 def _default_folder(config: TrainConfig, model: Start, data: Data | None) -> Path:
     if jax.process_count() > 1:
         raise InputError("Several hosts need an --out that they all share.")
-    what = type(module_of(model)).__name__ if model else config.model or config.weights or "lenet5"
+    what = type(module_of(model)).__name__ if model else config.model or config.weights
+    what = what or ("lenet5" if data is None and config.data in (None, "digits") else "model")
     words = [what, config.data or "digits" if data is None else getattr(data, "name", "data")]
     return run_folder.default_folder(
         words + ["sanity"] * bool(config.sanity_check), latest=config.resume or config.overwrite
     )
 
 
-def _announce(plan: Plan, devices: Devices, folder: Path, journal: Journal) -> None:
+def _announce_model(plan: Plan, devices: Devices) -> None:
+    if leads():
+        name = plan.config.weights or plan.config.model or type(plan.model).__name__
+        log.info("Model: %s at %d pixels, %s on %s", name, plan.preprocess.size, plan.config.dtype, devices)
+
+
+def _announce_steps(plan: Plan, folder: Path, journal: Journal) -> None:
     config, plain = plan.config, vars(Augment())
     changes = ", ".join(f"{name} {value}" for name, value in vars(config.augment).items() if value != plain[name])
-    if leads():
-        name = config.weights or config.model or type(plan.model).__name__
-        log.info("Model: %s at %d pixels, %s on %s", name, plan.preprocess.size, config.dtype, devices)
+    if leads() and plan.steps:
         rate = f"{config.optimizer} at {config.learning_rate:g} ({config.schedule})"
         log.info("Steps: %d of batch %d, %s; augmentation: %s", plan.steps, config.batch_size, rate, changes or "none")
+    if leads():
         log.info("Run: %s%s", folder, f", resumed at step {journal.step}" if journal.step else "")
 
 
@@ -201,6 +219,7 @@ def _finish(run: Run, state: RunState, checkpoints: Checkpoints) -> TrainResult:
         if leads():
             if plan.config.plots:
                 draw_run(folder / PLOTS, plan, journal, best, scores)
+            run_folder.write_card(folder, model_card(plan, folder, outcome))
             checkpoints.wait()
             write_record(folder / RESULT, outcome)
     return _result(plan, folder, jax.tree.map(lambda x: x.addressable_data(0), variables), outcome)

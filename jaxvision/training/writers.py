@@ -46,7 +46,7 @@ class Writers:
 
     def _end_epoch(self, state: RunState) -> None:
         plan, journal = self.plan, state.journal
-        self.progress.say(_line(journal.epochs[-1], math.ceil(plan.steps / plan.epoch_steps)))
+        self.progress.say(_line(journal.epochs[-1], math.ceil(plan.steps / plan.epoch_steps) + plan.config.fit_head))
         if rate := cut_rate(plan, journal):
             self.progress.say(f"The rate falls to {rate:.3g}" + ", from the best weights" * plan.config.reload_best)
         if plan.best_epoch(journal) == len(journal.epochs):

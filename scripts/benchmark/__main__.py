@@ -28,6 +28,7 @@ def main(
     compiled: bool = False,
     mnist: Path | None = None,
     images: Path | None = None,
+    photos: Path | None = None,
     out: Path = Path("runs/benchmark"),
 ) -> None:
     """Prints Markdown tables row by row, and keeps them in OUT.md and every reading in OUT.json.
@@ -45,6 +46,7 @@ def main(
         compiled: whether each job also runs as the tuned script under torch.compile.
         mnist: a folder of MNIST's four gzipped IDX files. Without it, its jobs are left out.
         images: 5,000 or more small images as train.csv, val.csv, train_images/ and val_images/. Likewise.
+        photos: photographs in train/CLASS/ and test/CLASS/. Likewise.
         out: the results' path, without a suffix.
     """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
@@ -68,7 +70,7 @@ def main(
 
     report(steps, (steps.measure(case, rounds, seconds, machine["matrix_rate"]) for case in cases))
     if "job" in work:
-        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images}, subsets, compiled))
+        report(jobs, jobs.measure(only_jobs, {"mnist": mnist, "images": images, "photos": photos}, subsets, compiled))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ JOBS = {
     "vit-stl10": ("images", "--recipe vit-stl10 --epochs 3 --val-as-test"),
     "vit-stl10-finetune": ("images", "--recipe vit-stl10-finetune --epochs 1 --val-as-test"),
     "resnet50": ("images", "--model resnet50 --epochs 3 --val-as-test"),
+    # These race to an accuracy, so each side has a plan of its own.
+    "photos": ("photos", ""),
+    "photos-120": ("photos", "--time 120"),
 }
 # The training and test images that the longer jobs are limited to.
 SUBSETS = {
@@ -56,9 +59,11 @@ def measure(
             run = Path(scratch) / "run"
             ours: list[Any] = ["jaxvision", "train", *flags.split(), "--data", data[kind], "--out", run, "--overwrite"]
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
-            for style in ["tuned"] + ["compiled"] * compiled + ["loader"] * (name in WITH_LOADER):
-                theirs = ["scripts.benchmark.torch_job", run / "train.json", style]
-                sides[style] = _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR)
+            styles = ["tuned"] + ["compiled"] * compiled + ["loader"] * (name in WITH_LOADER)
+            scripts = {style: ["scripts.benchmark.torch_job", run / "train.json", style] for style in styles}
+            if kind == "photos":
+                scripts = {"tuned": ["scripts.benchmark.torch_probe", data[kind]]}
+            sides |= {style: _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR) for style, theirs in scripts.items()}
             sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
             accuracy = json.loads((run / "result.json").read_text())["scores"]["accuracy"]
         yield {"job": label, "accuracy": accuracy, "sides": sides}

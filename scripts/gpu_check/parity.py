@@ -17,6 +17,7 @@ def run(part: Part) -> None:
         # Even one worker is a process apart, so pytest outlives a crash in the driver and names the test.
         workers = max(1, min(8, (os.cpu_count() or 1) // 2))
         flags = ["-p", "scripts.gpu_check.recorder", "-p", "no:cacheprovider", "-q", "--tb=short"]
+        flags += ["-m", "not (hub or real_data or slow)"]
         flags += [f"--numprocesses={workers}", "--dist=worksteal", *["-k", REHEARSED] * part.rehearsal]
         with part.started("-m", "pytest", *TESTS, *flags, quiet=False, **{LOG: str(part.log)}) as pytest:
             try:

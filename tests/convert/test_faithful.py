@@ -253,7 +253,7 @@ def test_a_negation_that_pytorch_put_off_is_made(tmp_path, zipped):
     )
 
 
-@pytest.mark.parametrize("words", ["export m.onnx", "export m.pt", "convert m.onnx --to torch", "convert m.TFLITE"])
+@pytest.mark.parametrize("words", ["export m.pt", "convert m.onnx --to torch", "convert m.TFLITE"])
 def test_an_ending_that_names_another_format_stops(cli, tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
     command, *rest = words.split()

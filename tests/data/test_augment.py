@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxvision.data import augment, colour, geometry
+from jaxvision.data import augment, colour, geometry, randaugment
 from jaxvision.data.augment import canvas, make_transform
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.settings import Augment
@@ -172,3 +172,30 @@ def test_everything_together_depends_on_the_key_alone():
 def test_settings_out_of_range_are_refused(wrong):
     with pytest.raises(InputError, match=next(iter(wrong))):
         Augment(**wrong)
+
+
+@pytest.mark.parametrize("magnitude", [9, 25])
+def test_each_operation_of_randaugment_is_torchvisions(magnitude):
+    torch, v2 = pytest.importorskip("torch"), pytest.importorskip("torchvision.transforms.v2")
+    image = np.random.default_rng(0).integers(20, 200, (24, 31, 3)).astype(np.float32) / 255
+    chosen, signs = np.arange(28) // 2, np.resize([1, -1], 28)
+    ours = jax.jit(randaugment.apply, static_argnums=3)(np.stack([image] * 28), chosen, signs, magnitude)
+    theirs, tensor = v2.RandAugment(), torch.tensor(image).permute(2, 0, 1)
+    assert tuple(theirs._AUGMENTATION_SPACE) == randaugment.OPERATIONS
+    for result, number, sign in zip(ours, chosen, signs, strict=True):
+        amounts, is_signed = theirs._AUGMENTATION_SPACE[name := randaugment.OPERATIONS[number]]
+        amount = 0 if (table := amounts(31, 24, 31)) is None else float(table[magnitude]) * (sign if is_signed else 1)
+        source = (255 * tensor).round().byte() if name in ("Posterize", "Equalize") else tensor
+        how = v2.InterpolationMode.BILINEAR, {torch.Tensor: None}
+        wanted = theirs._apply_image_or_video_transform(source, name, amount, *how)
+        wanted = wanted.permute(1, 2, 0) / (255 if wanted.dtype == torch.uint8 else 1)
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-5, err_msg=name)
+
+
+def test_randaugment_changes_most_images_inside_the_step():
+    preprocess = Preprocess(16, (0,) * 3, (1,) * 3)
+    images = np.random.default_rng(0).integers(20, 200, (32, 16, 16, 3), np.uint8)
+    transform = jax.jit(make_transform(Augment(randaugment=9), preprocess, 2))
+    changed, _ = transform(jax.random.key(0), images, np.zeros(32, int))
+    assert 0 <= changed.min() <= changed.max() <= 1
+    assert (abs(changed - images / 255).max((1, 2, 3)) > 0.01).sum() >= 28

@@ -94,7 +94,13 @@ def test_every_unusable_file_is_named_with_its_cause(tmp_path):
         (tmp_path / f"{name}.jpg").write_bytes(data)
     with pytest.raises(InputError, match="5 images") as error:
         load_images([*find_images([tmp_path]), tmp_path / "gone.jpg"], plain(8))
-    for line in ("cut.jpg: it is damaged", "empty.jpg: the file is empty", "page.jpg: it is not", "HEIC", "no such"):
+    for line in (
+        "cut.jpg: it is damaged",
+        "empty.jpg: the file is empty",
+        "page.jpg: it is not",
+        "phone.jpg: it is damaged",
+        "no such",
+    ):
         assert line in str(error.value)
 
 
@@ -159,3 +165,16 @@ def test_find_images_skips_clutter_and_survives_a_circle_of_links(tmp_path, save
     assert find_images([tmp_path]) == [tmp_path / "a.PNG", tmp_path / "b/1.png"]
     with pytest.raises(InputError, match="does not exist"):
         find_images([tmp_path / "nowhere"])
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_phones_heic_is_the_same_picture_as_its_png(tmp_path, orientation):
+    import pillow_heif
+
+    y, x = np.mgrid[:48, :64]
+    image, exif = Image.fromarray(np.uint8(np.stack([4 * x, 5 * y, x + y], -1))), Image.Exif()
+    exif[0x0112] = orientation
+    image.save(tmp_path / "a.png", exif=exif)
+    pillow_heif.from_pillow(image).save(tmp_path / "a.HEIC", quality=95, exif=exif.tobytes())
+    heic, png = load_images(find_images([tmp_path]), Preprocess(32, (0,) * 3, (1,) * 3)).astype(int)
+    assert np.abs(heic - png).mean() < 2

@@ -37,7 +37,7 @@ def test_any_json_gives_a_config_or_a_clear_error(name, value):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"epochs": 0}, "--epochs must be a whole number from 1"),
+        ({"epochs": -1}, "--epochs must be a whole number from 0"),
         ({"epochs": 1.5}, "--epochs must be a whole number"),
         ({"learning_rate": float("nan")}, "--learning-rate must be a number"),
         ({"optimizer": "lion"}, "--optimizer must be 'sgd' or"),

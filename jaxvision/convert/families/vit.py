@@ -146,7 +146,7 @@ class ViTConverter(Converter):
     }
     in_timm: ClassVar = {architecture: _timm_model(architecture) for architecture in TIMM_NAMES.split()}
     in_timm |= {
-        f"vit_{size}_patch14{mark}_dinov2": (f"dinov2_{size[0]}14", {"image_size": 518} | options)
+        f"vit_{size}_patch14{mark}_dinov2": (f"dinov2_{size[0]}14", {"image_size": 518, "patch_size": 14} | options)
         for size in ("small", "base", "large")
         for mark, options in {"": {}, "_reg4": {"registers": 4, "class_position": False}}.items()
     }
@@ -246,9 +246,11 @@ class ViTConverter(Converter):
 
     def usual_sizes(self, module: Any, kernels: Sequence[Sequence[int]], stated: list[Any]) -> list[Any]:
         """One of its tables has a row for each patch, and one more."""
+        if getattr(module, "position_grid", None):  # it takes any size
+            return []
         tables = [x for key, x in module.state_dict().items() if np.ndim(x) > 1 and not key.endswith("weight")]
         rows = [table.shape[-2] for table in tables if len(kernels) == 1]
-        return [kernels[0][-1] * math.isqrt(n) for n in rows if n > 1 and n - math.isqrt(n) ** 2 == 1]
+        return [kernels[0][-1] * math.isqrt(n) for n in sorted(rows, reverse=True) if n - math.isqrt(n) ** 2 == 1 < n]
 
     def observe(self, trace: Trace) -> Options:
         ending = [call.name for call in trace.of("mean", "cat")][-2:]

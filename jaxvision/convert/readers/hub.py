@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxvision.convert.readers.checkpoints import SUFFIXES
 from jaxvision.errors import InputError
+from jaxvision.files import expanded
 from jaxvision.models import MODELS
 
 Fetch = Callable[[str], Path | None]  # from a file's name in a folder or repository to its path, if it is there
@@ -39,6 +40,22 @@ def on_hub(name: str) -> Fetch:
         return path
 
     return fetch
+
+
+def prefetch(name: str) -> None:
+    """Downloads a repository's weights now, so that loading them later takes no network. A path needs nothing."""
+    if not expanded(name).exists():
+        fetch = on_hub(name)
+        _ = fetch("config.json") and fetch("model.safetensors")
+
+
+def licence_of(name: str) -> str | None:
+    """What the card of a repository, or of a folder, states."""
+    with suppress(InputError, OSError):
+        if card := (in_folder(expanded(name)) if expanded(name).exists() else on_hub(name))("README.md"):
+            found = re.search(r"^license: *([\w.+-]{1,60}) *$", card.read_text("utf-8", "replace"), re.MULTILINE)
+            return found[1] if found else None
+    return None
 
 
 def _download(repository: str, filename: str, revision: str | None) -> Path | None:

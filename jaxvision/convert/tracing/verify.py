@@ -28,6 +28,7 @@ TOLERANCE = 1e-4  # in float32
 TOLERANCE_64 = 1e-6  # most agree to 1e-12, but a deep network with random weights can amplify rounding
 LEAST_SPREAD = 10  # times the tolerance, between the outputs for different images; with less, agreement proves nothing
 _GAINS = 2**0.5, 1, 2, 0.5
+_LARGEST = 1e6  # of an output; beyond it a softmax has become a choice, which one rounding can flip
 ENDINGS = {"": lambda x: x, "softmax": jax.nn.softmax, "log_softmax": jax.nn.log_softmax, "sigmoid": jax.nn.sigmoid}
 
 
@@ -53,7 +54,8 @@ def with_random_weights(probe: Probe, tensors: Tensors) -> list[np.ndarray]:
         noises[gain] = max(
             (relative_error(*both) for both in zip(nudged, outputs, strict=True) if is_float(both[0])), default=0
         )
-        if spread_of(outputs) > LEAST_SPREAD * TOLERANCE and noises[gain] < TOLERANCE / 10:
+        is_tame = all(magnitude(x) < _LARGEST for x in outputs)
+        if is_tame and spread_of(outputs) > LEAST_SPREAD * TOLERANCE and noises[gain] < TOLERANCE / 10:
             return outputs
     _randomise(tensors, min(noises, key=noises.__getitem__))
     return reference(probe, probe.images)

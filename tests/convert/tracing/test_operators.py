@@ -1,5 +1,8 @@
 """Every operator in the table, against PyTorch: outputs in float32, and outputs and gradients in float64."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -185,8 +188,18 @@ def assert_ported(module, shape=SHAPE):
 
 
 @pytest.mark.parametrize("name", [*GROUPS, "weighted"])
-def test_operators_match(name):
-    assert_ported(build(name))
+def test_operators_match_and_go_to_onnx(name):
+    port = assert_ported(build(name))
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from jaxvision.onnx_file.translate import to_onnx
+
+    def joined(images):
+        outputs = port.model.clone(fast=False).apply(port.variables, images)
+        return jnp.concatenate([y.astype(float).ravel() for y in jax.tree.leaves(outputs)])
+
+    images = np.random.default_rng(0).normal(size=(3, *port.model.input_shape)).astype(np.float32)
+    session = onnxruntime.InferenceSession(to_onnx(joined, images.shape[1:], np.float32).SerializeToString())
+    np.testing.assert_allclose(session.run(None, {"images": images})[0], jax.jit(joined)(images), 1e-5, 1e-5)
 
 
 def test_every_operator_in_the_table_is_tried():

@@ -1,0 +1,47 @@
+"""Which tests `make test` leaves to `make test-all`, and which compile without optimising."""
+
+import re
+
+# Further members, cases or sizes of a check that `make test` also runs, each costly to compile.
+THOROUGH = {
+    "test_within_twice_autocast": "alexnet_tv|convnext|efficientnet|v3_large|resnet50|vgg11]|vit_compact",
+    "test_stages_loss_and_gradients": "convnext_atto|efficientnet_b0|v3_large|resnet18|resnet-plain",
+    "test_twenty_steps": "efficientnet|v3_large|resnet50|alexnet_tv|vgg11_bn-Adam|vit_compact|vgg11-",
+    "test_gradients_through_running_statistics": "resnet18",
+    "test_stages_logits_and_weights": "alexnet_tv|v3_large",
+    "test_full_size_logits": "vgg16|alexnet|v3_large|resnet50",
+    "test_training_in_float64": "alexnet|convnext|resnet50",
+    "test_flax_draws_as_the_reference_does": "convnext|efficientnet|alexnet_tv|vgg11]",
+    "test_the_reference_draws_as_torchvision_does": "vgg|alexnet",
+    "test_options_stages_counts_and_flops": r"efficientnet_b[1-4]|_(small|base|large)]$|resnet1\d\d|_l1[46]",
+    "test_training_that_magnifies_rounding_is_no_mismatch": "",
+    "test_torchvision_against_our_model": "",
+    "test_a_frozen_stage_keeps_its_statistics": "",
+    "test_the_gradient_of_any_subset_of_weights_is_the_plain_twins": "alexnet|resnet50|vit_ti16",
+    "test_gradients_of_the_layers_that_fine_tuning_picks": "resnet50",
+    "test_per_example_gradients_add_up_to_the_batch_gradient": "resnet18",
+    "test_rematerialisation_changes_no_gradient": "resnet18",
+    "test_the_gpu_path_computes_the_same_and_lowers_for_cuda": "resnet18",
+    "test_what_a_family_would_train_or_resize_differently_is_ported": "lambda",
+    "test_the_check_holds_where_the_caller_records_no_gradients": "no_grad]",
+    "test_a_module_that_no_family_computes_is_ported_unless_one_is_named": "resnet50",
+    "test_a_family_that_would_train_otherwise_is_taken_only_on_request": "build0",
+    "test_definitions_that_people_copy": "beheaded|resnet|vgg",
+    "test_a_transformer_that_computes_only_its_last_class_token_can_be_frozen_there": "None",
+    "test_fine_tuning_makes_a_head_and_holds_frozen_stages": "settings0",
+    "test_printed_source_computes_what_the_module_does_and_passes_ruff": "swin",
+    "test_any_of_torchvisions_classifiers_is_ported": "",
+    "test_dinov2_takes_any_size_as_transformers_does": "Registers",
+    "test_the_vit_script_on_files_in_the_format_of_stl10": "stl10]",
+    "test_the_alexnet_script": "",
+    "test_the_vgg_script_with_an_exact_resize_and_the_datas_statistics": "",
+    "test_features_computed_once_give_the_same_run": "resnet18",
+    "test_killed_before_the_first_checkpoint_and_during_a_later_one": "",
+}
+# These run as users run them: they judge the compiled code itself, or compare it with another process's.
+OPTIMISED = r"test_full_size\.py|test_lowerings\.py|test_processes\.py|test_format_1\.py|test_resume\.py|test_gpu\.py"
+
+
+def is_thorough(name):
+    function = name.partition("[")[0]
+    return function in THOROUGH and bool(re.search(THOROUGH[function], name.removeprefix(function)))
