@@ -64,7 +64,7 @@ def short_messages(program: str) -> Iterator[None]:
     """Ends the process with one message for a user's mistake, and with none for Ctrl-C or a closed pipe."""
     # Collecting the objects that JAX and its kin leave behind would add half a second to the exit. But Triton, which
     # PyTorch's tracer imports, prints a page about each one of its own that is left.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     try:
         try:
             yield

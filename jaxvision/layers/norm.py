@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -137,13 +138,13 @@ def batch_norm(
     if count == 1:
         raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
     y, mean, var = choose(_fused_batch_norm, _batch_norm)(maps, *weights, eps)
-    return y.reshape(x.shape), *_updated(running_mean, running_var, mean, var, count, momentum)
+    return y.reshape(x.shape), *_updated(running_mean, running_var, (mean, var), count, momentum)
 
 
 def _updated(
-    running_mean: Channels, running_var: Channels, mean: Channels, var: Channels, count: int, momentum: float
+    running_mean: Channels, running_var: Channels, moments: Sequence[Channels], count: int, momentum: float
 ) -> tuple[Channels, Channels]:
-    unbiased = var * count / (count - 1)
+    mean, unbiased = moments[0], moments[1] * count / (count - 1)
     return running_mean + momentum * (mean - running_mean), running_var + momentum * (unbiased - running_var)
 
 
@@ -162,7 +163,7 @@ class BatchNorm(_Affine):
         var = self.variable("batch_stats", "var", jnp.ones, like.shape[-1:], wide(x.dtype))
         if kernel is not None and train:
             y, *moments = folded_norm.normalise(x, kernel, *_or_neutral(like, *weights), self.eps)
-            mean.value, var.value = _updated(mean.value, var.value, *moments, math.prod(x.shape[:-1]), self.momentum)
+            mean.value, var.value = _updated(mean.value, var.value, moments, math.prod(x.shape[:-1]), self.momentum)
             return y
         x = x if kernel is None else project(x, kernel, None, fast=True)
         y, *statistics = batch_norm(x, *weights, mean.value, var.value, train, momentum=self.momentum, eps=self.eps)

@@ -46,7 +46,7 @@ class Embedding(nn.Module):
             own = self.param(name, initial, (1, count, self.width), dtype).astype(x.dtype)
             return jnp.broadcast_to(own, (x.shape[0], count, self.width))
 
-        positions = self._positions(*x.shape[1:3], dtype).astype(x.dtype)
+        positions = self._positions(x.shape[1], x.shape[2], dtype).astype(x.dtype)
         x = jnp.concatenate([tokens("cls", init.zeros, 1), rearrange(x, "b h w c -> b (h w) c")], 1) + positions
         if self.registers:
             return jnp.concatenate([x[:, :1], tokens("registers", init.normal(1e-6), self.registers), x[:, 1:]], 1)

@@ -85,8 +85,8 @@ def _scatter(reduction: str) -> Rule:
         windows = iter(sizes[axis] for axis in axes.update_window_dims)
         window = [1 if axis in axes.inserted_window_dims else next(windows) for axis in range(len(shape))]
         numbers = lax.GatherDimensionNumbers(*axes[:3])
-        places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-        places = lax.gather(places, indices.constant, numbers, window, mode="clip")
+        every = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        places = lax.gather(every, indices.constant, numbers, window, mode="clip")
         y = g.add("ScatterND", rows, Tensor.of(places.reshape(-1, 1), np.int64), updates, reduction=reduction)
         moved = g.reshape(Tensor(y, rows.shape, x.dtype), tuple(x.shape[axis] for axis in order))
         return g.transpose(moved, np.argsort(order))

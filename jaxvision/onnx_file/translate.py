@@ -54,7 +54,11 @@ def _run(g: Graph, program: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
     known |= zip(jaxpr.invars, inputs, strict=True)
 
     def read(variable: Any) -> Tensor:
-        return Tensor.of(variable.val, variable.aval.dtype) if isinstance(variable, Literal) else known[variable]
+        return (
+            Tensor.of(variable.val, getattr(variable.aval, "dtype", None))
+            if isinstance(variable, Literal)
+            else known[variable]
+        )
 
     for equation in jaxpr.eqns:
         known |= zip(equation.outvars, _apply(g, equation, [read(x) for x in equation.invars]), strict=True)

@@ -88,8 +88,8 @@ def resolve(config: TrainConfig, model: nn.Module, size: int, images: Images, pr
 
     if family.images_seen and not pretrained:
         suited["epochs"] = min(30, max(3, round(family.images_seen / images.count)))
-    if config.fit_head:
-        suited["head_rate"] = 1
+    if config.fit_head:  # the head needs no hurry, and smoothing would undo the scale that the fit chose
+        suited |= {"head_rate": 1, "label_smoothing": 0}
     if config.optimizer == "sgd":
         suited |= {"learning_rate": 2e-3 if pretrained else 0.05, "weight_decay": 5e-4}
         suited |= {"momentum": 0.9, "vector_rate": 1}

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxvision.errors import InputError
 
@@ -15,7 +15,7 @@ def cross_entropy(
     labels: Labels,
     *,
     smoothing: float = 0.0,
-    class_weights: Float[Array, " classes"] | None = None,
+    class_weights: Float[ArrayLike, " classes"] | None = None,
 ) -> Float[Array, ""]:
     """`torch.nn.functional.cross_entropy` with `label_smoothing` and `weight`, averaged over the batch.
 

@@ -86,4 +86,4 @@ def _matrix_rate(dtype: Any) -> float:
     n = 1024 if backend.platform() == "cpu" else 8192
     a = jax.device_put(np.ones((n, n), jnp.dtype(dtype)))
     product = jax.jit(partial(jnp.matmul, precision=backend.PRECISION, preferred_element_type=jnp.float32))
-    return 2 * n**3 / agreed(min(seconds_of(partial(product, a, a)) for _ in range(8)))
+    return 2 * n**3 / agreed(min(seconds_of(partial(product, a, a)) for _ in range(20)))

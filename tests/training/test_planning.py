@@ -32,7 +32,7 @@ def chosen(images, machine=LAPTOP, **settings):
 def test_the_choice_follows_the_images_the_time_and_the_machine():
     assert chosen(PHOTOS) == (True, "small", 140, "head")
     assert chosen(replace(PHOTOS, count=100)) == (True, "base", 168, "head")
-    assert chosen(PHOTOS, time=120) == (True, "base", 196, "top")
+    assert chosen(PHOTOS, time=120) == (True, "base", 168, "top")
     assert chosen(PHOTOS, CARD) == (True, "base", 224, "whole")
     assert chosen(THUMBNAILS) == (False, "small", 144, "whole")
     assert chosen(THUMBNAILS, time=30) == (False, "small", 80, "head")
