@@ -1,8 +1,8 @@
 """Normalisation layers. Statistics are centred and in at least float32, since raw moments cancel."""
 
 import math
-from dataclasses import KW_ONLY
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from functools import partial, reduce
 from typing import Any
 

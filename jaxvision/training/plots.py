@@ -20,7 +20,8 @@ SHOWN = 24  # images in a grid
 
 
 def draw_run(folder: Path, plan: Plan, journal: Journal, best_epoch: int, scores: Scores | None) -> None:
-    save_curves(folder / "curves.png", journal.curve, journal.epochs, best_epoch)
+    if journal.step:
+        save_curves(folder / "curves.png", journal.curve, journal.epochs, best_epoch)
     with legible(plan.data.class_names) as names:
         _samples(folder, names, plan)
         if scores:
