@@ -36,10 +36,8 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         # These search the loop over steps again and again, for a tenth of the compile time, and gain nothing.
         "xla_disable_hlo_passes": "simplify-while-loops,while-loop-invariant-code-motion",
     },
-    "gpu": {
-        "xla_gpu_enable_triton_gemm": False,  # cuBLAS is as fast on an H100, and needs no search among kernels
-        "xla_gpu_dot_merger_threshold_mb": 0,  # joining products that share an operand copies their activations
-    },
+    # cuBLAS was as fast on an H100, and needs no search among generated kernels.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 # Hosts would share out the tuning of kernels, and wait a day for one that found the program in its own cache.
 SEVERAL_HOSTS = {"xla_gpu_shard_autotuning": False}

@@ -21,14 +21,14 @@ def card(monkeypatch):
 
 def test_a_gpu_keeps_xlas_own_choice_of_cuda_graphs(card):
     card()
-    assert backend.compiler_options().keys() == {"xla_gpu_enable_triton_gemm", "xla_gpu_dot_merger_threshold_mb"}
+    assert backend.compiler_options() == {"xla_gpu_enable_triton_gemm": False}
 
 
 def test_the_users_flags_win(card, monkeypatch):
     card()
     jax.devices()  # XLA has read the variable before it changes
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer= --xla_gpu_enable_triton_gemm=true")
-    assert backend.compiler_options().keys() == {"xla_gpu_dot_merger_threshold_mb"}
+    assert backend.compiler_options() == {}
 
 
 def test_an_option_that_xla_lacks_is_dropped(monkeypatch):

@@ -16,7 +16,6 @@ THOROUGH = {
     "test_options_stages_counts_and_flops": r"efficientnet_b[1-4]|_(small|base|large)]$|resnet1\d\d|_l1[46]",
     "test_training_that_magnifies_rounding_is_no_mismatch": "",
     "test_torchvision_against_our_model": "",
-    "test_a_frozen_stage_keeps_its_statistics": "",
     "test_the_gradient_of_any_subset_of_weights_is_the_plain_twins": "alexnet|resnet50|vit_ti16",
     "test_gradients_of_the_layers_that_fine_tuning_picks": "resnet50",
     "test_per_example_gradients_add_up_to_the_batch_gradient": "resnet18",

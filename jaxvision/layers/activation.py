@@ -24,9 +24,9 @@ def _relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 @_relu.defjvp
 def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Reads the mask off the output, so that the input need never be stored. XLA would undo that for `y > 0`."""
+    """Reads the mask off the output, so that the input need never be stored."""
     y = _relu(*primals)
-    return y, jnp.where(y == 0, 0, tangents[0])
+    return y, jnp.where(y > 0, tangents[0], 0)
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -1,6 +1,5 @@
 """Convolution layers."""
 
-import math
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxvision.backend import wide
 from jaxvision.layers import init
 from jaxvision.layers.dense import dense
-from jaxvision.layers.lowerings import choose, folded_norm, general, lowered
+from jaxvision.layers.lowerings import choose, general, lowered
 from jaxvision.layers.lowerings.general import Bias, Images, Kernel
 from jaxvision.layers.lowerings.matmul import add_bias
 from jaxvision.layers.lowerings.taps import Sides, Taps, pair
@@ -122,20 +121,5 @@ class ConvNorm(nn.Module):
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
         form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "groups": self.groups}
         form |= {"use_bias": self.use_bias, "kernel_init": init.he_fan_out, "bias_init": init.zeros}
-        kind = _KernelOnly if train and self._folds(x) else Conv
-        y = kind(self.features, self.size, **form, name="conv")(x)
-        norm, steps = BatchNorm(momentum=self.momentum, eps=self.eps, name="norm"), (1, self.stride, self.stride, 1)
-        return norm(y, train) if kind is Conv else norm(lax.slice(x, (0,) * 4, x.shape, steps), train, kernel=y[0, 0])
-
-    @nn.nowrap
-    def _folds(self, x: Images) -> bool:
-        pays = folded_norm.pays(math.prod(x.shape[:3]) // self.stride**2, x.shape[-1], self.features, x.dtype)
-        return self.size == self.groups == 1 and not self.use_bias and choose(fast=pays, plain=False)
-
-
-class _KernelOnly(Conv):
-    """Leaves the product to the norm that follows."""
-
-    @nn.compact
-    def __call__(self, x: Images) -> Kernel:
-        return self.weights(x.shape[-1], self.features, wide(x.dtype))[0]
+        x = Conv(self.features, self.size, **form, name="conv")(x)
+        return BatchNorm(momentum=self.momentum, eps=self.eps, name="norm")(x, train)

@@ -1,7 +1,6 @@
 """Normalisation layers. Statistics are centred and in at least float32, since raw moments cancel."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import partial, reduce
 from typing import Any
@@ -14,8 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxvision.backend import fence, platform, wide
 from jaxvision.errors import InputError
-from jaxvision.layers.lowerings import choose, folded_norm
-from jaxvision.layers.lowerings.matmul import project
+from jaxvision.layers.lowerings import choose
 
 Maps = Float[Array, "batch h w c"]
 Tokens = Float[Array, "*batch c"]
@@ -138,14 +136,8 @@ def batch_norm(
     if count == 1:
         raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
     y, mean, var = choose(_fused_batch_norm, _batch_norm)(maps, *weights, eps)
-    return y.reshape(x.shape), *_updated(running_mean, running_var, (mean, var), count, momentum)
-
-
-def _updated(
-    running_mean: Channels, running_var: Channels, moments: Sequence[Channels], count: int, momentum: float
-) -> tuple[Channels, Channels]:
-    mean, unbiased = moments[0], moments[1] * count / (count - 1)
-    return running_mean + momentum * (mean - running_mean), running_var + momentum * (unbiased - running_var)
+    running_mean = running_mean + momentum * (mean - running_mean)
+    return y.reshape(x.shape), running_mean, running_var + momentum * (var * count / (count - 1) - running_var)
 
 
 class BatchNorm(_Affine):
@@ -155,17 +147,10 @@ class BatchNorm(_Affine):
     eps: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Tokens, train: bool, *, kernel: Float[Array, "c k"] | None = None) -> Tokens:
-        """With a `kernel` it normalises `x @ kernel`, which in training is never stored."""
-        like = x if kernel is None else kernel
-        weights, train = self.weights(like), train and not self.is_initializing()
-        mean = self.variable("batch_stats", "mean", jnp.zeros, like.shape[-1:], wide(x.dtype))
-        var = self.variable("batch_stats", "var", jnp.ones, like.shape[-1:], wide(x.dtype))
-        if kernel is not None and train:
-            y, *moments = folded_norm.normalise(x, kernel, *_or_neutral(like, *weights), self.eps)
-            mean.value, var.value = _updated(mean.value, var.value, moments, math.prod(x.shape[:-1]), self.momentum)
-            return y
-        x = x if kernel is None else project(x, kernel, None, fast=True)
+    def __call__(self, x: Tokens, train: bool) -> Tokens:
+        weights, train = self.weights(x), train and not self.is_initializing()
+        mean = self.variable("batch_stats", "mean", jnp.zeros, x.shape[-1:], wide(x.dtype))
+        var = self.variable("batch_stats", "var", jnp.ones, x.shape[-1:], wide(x.dtype))
         y, *statistics = batch_norm(x, *weights, mean.value, var.value, train, momentum=self.momentum, eps=self.eps)
         if train:
             mean.value, var.value = statistics

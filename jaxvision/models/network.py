@@ -56,9 +56,7 @@ class Network(nn.Module):
         def hold_statistics(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
             is_norm = isinstance(layer, BatchNorm) and context.method_name == "__call__"
-            if is_norm and layer.path[depth] in self.frozen:
-                return method(args[0], False, kernel=kwargs.get("kernel"))
-            return method(*args, **kwargs)
+            return method(args[0], False) if is_norm and layer.path[depth] in self.frozen else method(*args, **kwargs)
 
         depth = len(self.path)
         with lowered(self.fast), nn.intercept_methods(hold_statistics):
