@@ -19,9 +19,7 @@ def main(weights: str, data: str, /, share: float = 0.05, seeds: int = 3) -> Non
     classifier, dataset = jv.load(weights), jv.open_dataset(data, val_fraction=0)
     train, classes = dataset.split("train"), len(dataset.class_names)
     images, count = np.asarray(train.images(classifier.require_preprocess())), round(share * len(train))
-    print(
-        header(["Seed", "Swapped", "In the first 10", "In the first as many", "In all suspects", "Suspects"])
-    )
+    print(header(["Seed", "Swapped", "In the first 10", "In the first as many", "In all suspects", "Suspects"]))
     for seed in range(seeds):
         random, labels = np.random.default_rng(seed), train.labels.copy()
         swapped = random.choice(len(labels), count, replace=False)
