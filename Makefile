@@ -19,7 +19,7 @@ test: $(VENV)/has-dev
 
 # Tests that start many processes, download from the Hugging Face hub, or read $JAXVISION_TEST_DATA.
 test-more: $(VENV)/has-dev
-	$(PYTEST) -m "slow or hub or real_data"
+	$(PYTEST) -m "(slow or hub or real_data) and not thorough"
 
 # Also every further member and case that tests/tiers.py lists.
 test-all: $(VENV)/has-dev
@@ -45,7 +45,7 @@ $(BIN)/python$(VERSION):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python$(VERSION)
-	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	$(BIN)/pip install --quiet --no-compile --editable ".$(if $(filter base,$*),,[$*])"
 	touch $@
 
 # In a folder of its own, since JAX complains at every start if it finds the plug-in and no card.

@@ -54,7 +54,7 @@ def with_random_weights(probe: Probe, tensors: Tensors) -> list[np.ndarray]:
         noises[gain] = max(
             (relative_error(*both) for both in zip(nudged, outputs, strict=True) if is_float(both[0])), default=0
         )
-        is_tame = all(magnitude(x) < _LARGEST for x in outputs)
+        is_tame = all(magnitude(x) < _LARGEST for x in outputs if is_float(x))
         if is_tame and spread_of(outputs) > LEAST_SPREAD * TOLERANCE and noises[gain] < TOLERANCE / 10:
             return outputs
     _randomise(tensors, min(noises, key=noises.__getitem__))
