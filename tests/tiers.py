@@ -2,13 +2,13 @@
 
 import re
 
-# Further members, cases or sizes of a check that `make test` also runs, each costly to compile.
+# Costly tests, each with a pattern for its cases. Most are further members of a check that `make test` also runs.
 THOROUGH = {
     "test_within_twice_autocast": "alexnet_tv|convnext|efficientnet|v3_large|resnet50|vgg11]|vit_compact",
-    "test_stages_loss_and_gradients": "convnext_atto|efficientnet_b0|v3_large|resnet18|resnet-plain",
+    "test_stages_loss_and_gradients": "convnext_atto|efficientnet|v3_large|resnet18|resnet50",
     "test_twenty_steps": "efficientnet|v3_large|resnet50|alexnet_tv|vgg11_bn-Adam|vit_compact|vgg11-",
     "test_gradients_through_running_statistics": "resnet18",
-    "test_stages_logits_and_weights": "alexnet_tv|v3_large",
+    "test_stages_logits_and_weights": "alexnet_tv|v3_large|vgg16",
     "test_full_size_logits": "vgg16|alexnet|v3_large|resnet50",
     "test_training_in_float64": "alexnet|convnext|resnet50",
     "test_flax_draws_as_the_reference_does": "convnext|efficientnet|alexnet_tv|vgg11]",
@@ -36,6 +36,17 @@ THOROUGH = {
     "test_the_vgg_script_with_an_exact_resize_and_the_datas_statistics": "",
     "test_features_computed_once_give_the_same_run": "resnet18",
     "test_killed_before_the_first_checkpoint_and_during_a_later_one": "",
+    "test_killed_at_random_moments": "",
+    "test_two_devices_and_a_resumed_run_give_the_same_weights": "",
+    "test_the_hand_over_with_the_real_weights": "",
+    "test_probabilities_from_the_image_file_on": "vit-base|vgg16|resnet50|convnext",
+    "test_logits": "vgg16|resnet50|efficientnet",
+    "test_vgg16_goes_back_to_timm_and_torchvision": "",
+    "test_converting_vgg16_takes_under_three_times_its_size": "torch",
+    "test_a_live_torchvision_module_becomes_the_hand_written_model": "build2",
+    "test_the_catalogue": "",
+    "test_interruptions_change_nothing": "plateau",
+    "test_a_model_tuned_on_small_images_answers_alike_in_timm": "",
 }
 # These run as users run them: they judge the compiled code itself, or compare it with another process's.
 OPTIMISED = r"test_full_size\.py|test_lowerings\.py|test_processes\.py|test_format_1\.py|test_resume\.py|test_gpu\.py"
