@@ -86,14 +86,21 @@ def wide(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
 
 
-_barrier = jax.jit(jax.lax.optimization_barrier)
+def _in_order(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim > 1 else x
+
+
+@jax.jit
+def _barrier[Tree](arrays: Tree) -> Tree:
+    return jax.lax.optimization_barrier(jax.tree.map(_in_order, arrays))
 
 
 def fence[Tree](arrays: Tree) -> Tree:
     """The identity, across which XLA's CPU back end neither fuses nor reorders. It copies nothing.
 
     Left alone, XLA fuses a gather's producer into it and so computes each value once per reader. Steps are a few
-    percent faster with the barrier in a call that is not inlined than with a bare one.
+    percent faster with the barrier in a call that is not inlined than with a bare one. Arrays cross it in the order
+    of their axes, or else a transpose before it would be left for a second copy after it.
     """
     if platform() != "cpu":
         return arrays
@@ -106,7 +113,7 @@ def row_major(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
 
     Left alone, XLA lets one operation's preferred order spread, and then transposes around every product.
     """
-    return x if platform() == "cpu" else with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+    return x if platform() == "cpu" else _in_order(x)
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Any:
@@ -162,6 +169,27 @@ def inference_batch_size(count: int, side: int) -> int:
     most = max((16 if platform() == "cpu" else 64) * 224**2 // side**2, 1)
     sizes = [1 << power for power in range(most.bit_length())]
     return max(size for size in sizes if -max(count, 1) % size <= max(count // 8, (224**2 - 1) // side**2))
+
+
+def in_chunks(function: Callable[..., Any], side: int) -> Callable[..., Any]:
+    """`function(variables, *batch)`, which treats each example by itself, taking a few at a time on a CPU.
+
+    Activations then stay in the cache, and little scratch memory is mapped. That does not pay if a huge kernel must
+    stream from memory for every chunk. `side` is that of the model's input.
+    """
+
+    def chunked(variables: Any, *batch: Array) -> Any:
+        count, most = len(batch[0]), max(4 * 224**2 // side**2, 1)
+        is_huge = any(jnp.size(leaf) > 1 << 23 for leaf in jax.tree.leaves(variables))
+        if count < 2 * most or is_huge or platform() != "cpu" or jax.device_count("cpu") > 1:
+            return function(variables, *batch)
+        size = min(range(most, (most - 1) // 2, -1), key=lambda size: -count % size)
+        padded = (jnp.pad(x, [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)) for x in batch)
+        chunks = [x.reshape(-1, size, *x.shape[1:]) for x in padded]
+        results = jax.lax.map(lambda chunk: function(variables, *chunk), chunks)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+    return chunked
 
 
 def fits_on_device(nbytes: int) -> bool:

@@ -5,7 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxvision import backend
 
@@ -76,3 +79,12 @@ def test_an_idle_nvidia_card_is_reported(tmp_path, monkeypatch, caplog):
     monkeypatch.delenv("JAX_PLATFORMS")
     backend.warn_of_idle_gpu()
     assert "NVIDIA card" in caplog.text and "pip install '.[cuda]'" in caplog.text
+
+
+@given(st.integers(1, 40), st.sampled_from([100, 224, 500]))
+def test_chunks_change_no_result_and_keep_the_order(count, side):
+    def function(weights, x, labels):
+        return {"y": x * weights}, labels + 1
+
+    args = np.float32(2), np.arange(3.0 * count, dtype=np.float32).reshape(count, 3), np.arange(count)
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(backend.in_chunks(function, side))(*args), function(*args))

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 from jaxvision.backend import wide
 from jaxvision.layers import init
 from jaxvision.layers.dense import dense
-from jaxvision.layers.lowerings import choose, general, lowered
+from jaxvision.layers.lowerings import choose, folded_norm, general, lowered
+from jaxvision.layers.lowerings.batch_statistics import Activation
 from jaxvision.layers.lowerings.general import Bias, Images, Kernel
 from jaxvision.layers.lowerings.matmul import add_bias
 from jaxvision.layers.lowerings.taps import Sides, Taps, pair
@@ -107,7 +108,7 @@ class ConvTranspose(Conv):
 
 
 class ConvNorm(nn.Module):
-    """A He-initialised convolution, padded by half its size, then BatchNorm."""
+    """A He-initialised convolution, padded by half its size, then BatchNorm, then any activation."""
 
     features: int
     size: int
@@ -116,10 +117,22 @@ class ConvNorm(nn.Module):
     groups: int = 1
     eps: float = 1e-5
     momentum: float = 0.1
+    activation: Activation = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
         form: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "groups": self.groups}
         form |= {"use_bias": self.use_bias, "kernel_init": init.he_fan_out, "bias_init": init.zeros}
-        x = Conv(self.features, self.size, **form, name="conv")(x)
-        return BatchNorm(momentum=self.momentum, eps=self.eps, name="norm")(x, train)
+        norm = BatchNorm(momentum=self.momentum, eps=self.eps, activation=self.activation, name="norm")
+        is_product = (self.size, self.stride, self.groups, self.use_bias) == (1, 1, 1, False)
+        if train and is_product and choose(fast=folded_norm.pays(x, self.features), plain=False):
+            return norm(x, train, _KernelOnly(self.features, 1, **form, name="conv")(x).astype(x.dtype)[0, 0])
+        return norm(Conv(self.features, self.size, **form, name="conv")(x), train)
+
+
+class _KernelOnly(Conv):
+    """Leaves the product to the norm that follows."""
+
+    @nn.compact
+    def __call__(self, x: Images) -> Kernel:
+        return self.weights(x.shape[-1], self.features, wide(x.dtype))[0]

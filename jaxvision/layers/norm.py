@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 
 from jaxvision.backend import fence, platform, wide
 from jaxvision.errors import InputError
-from jaxvision.layers.lowerings import choose
+from jaxvision.layers.dense import dense
+from jaxvision.layers.lowerings import batch_statistics, choose, folded_norm
+from jaxvision.layers.lowerings.batch_statistics import Activation
 
-Maps = Float[Array, "batch h w c"]
 Tokens = Float[Array, "*batch c"]
 Channels = Float[Array, " c"]
-PIXELS = (0, 1, 2)
 
 
 class _Affine(nn.Module):
@@ -127,17 +127,26 @@ def batch_norm(
     *,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    activation: Activation = None,
 ) -> tuple[Tokens, Channels, Channels]:
-    """`torch.nn.functional.batch_norm` with the channels last, and the new running statistics."""
+    """`torch.nn.functional.batch_norm` with the channels last, then `activation`; and the new running statistics."""
     maps, weights = x if x.ndim == 4 else x.reshape(x.shape[0], -1, 1, x.shape[-1]), _or_neutral(x, scale, bias)
     if not train:
-        return _normalise(maps, running_mean, running_var, *weights, eps).reshape(x.shape), running_mean, running_var
-    count = math.prod(x.shape[:-1])
-    if count == 1:
+        y = batch_statistics.normalise(maps, running_mean, running_var, *weights, eps).reshape(x.shape)
+        return activation(y) if activation else y, running_mean, running_var
+    if x.size == x.shape[-1]:
         raise InputError("BatchNorm cannot train on one value per channel. Use a larger batch.")
-    y, mean, var = choose(_fused_batch_norm, _batch_norm)(maps, *weights, eps)
-    running_mean = running_mean + momentum * (mean - running_mean)
-    return y.reshape(x.shape), running_mean, running_var + momentum * (var * count / (count - 1) - running_var)
+    y, mean, var = choose(batch_statistics.fused, batch_statistics.plain)(maps, *weights, eps, activation)
+    return y.reshape(x.shape), *_moved(running_mean, running_var, mean, var, x, momentum)
+
+
+def _moved(
+    running_mean: Channels, running_var: Channels, mean: Channels, var: Channels, x: Tokens, momentum: float
+) -> tuple[Channels, Channels]:
+    """The running statistics, after the batch `x`."""
+    count = math.prod(x.shape[:-1])
+    unbiased = var * count / (count - 1)
+    return running_mean + momentum * (mean - running_mean), running_var + momentum * (unbiased - running_var)
 
 
 class BatchNorm(_Affine):
@@ -145,69 +154,25 @@ class BatchNorm(_Affine):
 
     momentum: float = 0.1  # the weight of the new value, as in PyTorch
     eps: float = 1e-5
+    activation: Activation = None  # applied to the output, which is quicker here than afterwards
 
     @nn.compact
-    def __call__(self, x: Tokens, train: bool) -> Tokens:
-        weights, train = self.weights(x), train and not self.is_initializing()
-        mean = self.variable("batch_stats", "mean", jnp.zeros, x.shape[-1:], wide(x.dtype))
-        var = self.variable("batch_stats", "var", jnp.ones, x.shape[-1:], wide(x.dtype))
-        y, *statistics = batch_norm(x, *weights, mean.value, var.value, train, momentum=self.momentum, eps=self.eps)
+    def __call__(self, x: Tokens, train: bool, kernel: Float[Array, "inputs c"] | None = None) -> Tokens:
+        """With a `kernel` it normalises `x @ kernel`, by `folded_norm` in training."""
+        like = x if kernel is None else kernel
+        weights, train = self.weights(like), train and not self.is_initializing()
+        mean = self.variable("batch_stats", "mean", jnp.zeros, like.shape[-1:], wide(x.dtype))
+        var = self.variable("batch_stats", "var", jnp.ones, like.shape[-1:], wide(x.dtype))
+        if kernel is not None and train:
+            y, *moments = folded_norm.normalise(x, kernel, *_or_neutral(like, *weights), self.eps, self.activation)
+            mean.value, var.value = _moved(mean.value, var.value, moments[0], moments[1], x, self.momentum)
+            return y
+        x = x if kernel is None else dense(x, kernel)
+        form: dict[str, Any] = {"momentum": self.momentum, "eps": self.eps, "activation": self.activation}
+        y, *statistics = batch_norm(x, *weights, mean.value, var.value, train, **form)
         if train:
             mean.value, var.value = statistics
         return y
-
-
-def _each(values: Channels) -> Float[Array, "1 1 1 c"]:
-    return values[None, None, None]
-
-
-def _normalise(x: Maps, mean: Channels, var: Channels, scale: Channels, bias: Channels, eps: float) -> Maps:
-    y = (x.astype(wide(x.dtype)) - _each(mean)) * _each(scale * lax.rsqrt(var + eps)) + _each(bias)
-    return y.astype(x.dtype)
-
-
-def _batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Maps, Channels, Channels]:
-    y = x.astype(scale.dtype)
-    mean, var = y.mean(PIXELS), y.var(PIXELS)
-    return _normalise(x, mean, var, scale, bias, eps), mean, var
-
-
-def _total(x: Maps) -> Channels:
-    """The sum over pixels. A CPU stores a reduction's operand first, so adding rows by hand makes that smaller."""
-    if platform() == "cpu":
-        rows = next(n for n in range(8, 0, -1) if x.shape[1] % n == 0)
-        x = x.reshape(len(x), -1, rows, *x.shape[2:])
-        x = fence(reduce(jnp.add, (x[:, :, row] for row in range(rows))))
-    return x.sum(PIXELS)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _fused_batch_norm(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Maps, Channels, Channels]:
-    """One pass for the statistics and one for the gradient's sums. The statistics carry no gradient of their own."""
-    # Moments about the mean of one pixel from each image, which lies near enough to the true mean not to cancel.
-    y = x.astype(scale.dtype)
-    guess = y[:, x.shape[1] // 2, x.shape[2] // 2].mean(0)
-    y, count = y - _each(guess), math.prod(x.shape[:-1])
-    offset, square = (_total(moment) / count for moment in (y, jnp.square(y)))
-    mean, var = guess + offset, jnp.maximum(square - jnp.square(offset), 0)
-    return _normalise(x, mean, var, scale, bias, eps), mean, var
-
-
-def _fused_forward(x: Maps, scale: Channels, bias: Channels, eps: float) -> tuple[Any, tuple[Array, ...]]:
-    y, mean, var = _fused_batch_norm(x, scale, bias, eps)
-    return (y, mean, var), (x, scale, mean, lax.rsqrt(var + eps))
-
-
-def _fused_backward(eps: float, saved: tuple[Array, ...], grads: tuple[Array, ...]) -> tuple[Maps, Channels, Channels]:
-    x, scale, mean, inverse = saved
-    x, g = fence((x, grads[0]))  # centres `x` anew, instead of holding on to the forward pass's copy
-    g, centred, count = g.astype(scale.dtype), x.astype(scale.dtype) - _each(mean), math.prod(x.shape[:-1])
-    d_scale, d_bias = _total(g * centred) * inverse, g.sum(PIXELS)
-    dx = (g - _each(d_bias / count) - centred * _each(d_scale * inverse / count)) * _each(scale * inverse)
-    return dx.astype(x.dtype), d_scale, d_bias
-
-
-_fused_batch_norm.defvjp(_fused_forward, _fused_backward)
 
 
 def local_response_norm(x: Float[Array, "batch h w c"]) -> Float[Array, "batch h w c"]:

@@ -75,11 +75,10 @@ class InvertedResidual(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps, train: bool) -> Maps:
-        spec, y = self.spec, x
+        spec, y, norm = self.spec, x, partial(self.norm, activation=self.spec.activation)
         if spec.hidden != spec.inputs:
-            y = spec.activation(self.norm(spec.hidden, 1, name="expand")(y, train))
-        y = self.norm(spec.hidden, spec.size, stride=spec.stride, groups=spec.hidden, name="depthwise")(y, train)
-        y = spec.activation(y)
+            y = norm(spec.hidden, 1, name="expand")(y, train)
+        y = norm(spec.hidden, spec.size, stride=spec.stride, groups=spec.hidden, name="depthwise")(y, train)
         if spec.squeezed:
             y = Squeeze(spec.squeezed, self.efficient, name="squeeze")(y)
         y = self.norm(spec.outputs, 1, name="project")(y, train)
@@ -102,11 +101,13 @@ class MobileNet(Network):
         efficient, specs = self.design == "efficient", self.specs
         activation = nn.silu if efficient else nn.hard_swish
         norm = partial(ConvNorm, eps=self.eps, momentum=self.momentum)
-        x = self.stage("stem", activation(norm(specs[0].inputs, 3, stride=2, name="stem")(self.accept(images), train)))
+        stem = norm(specs[0].inputs, 3, stride=2, activation=activation, name="stem")
+        x = self.stage("stem", stem(self.accept(images), train))
         for index, spec in enumerate(specs):
             block = InvertedResidual(spec, norm, efficient, self.drop_path * index / self.layers, name=f"block{index}")
             x = self.stage(f"block{index}", self.residual(block, x, train))
-        x = self.stage("widen", activation(norm((4 if efficient else 6) * x.shape[-1], 1, name="widen")(x, train)))
+        widen = norm((4 if efficient else 6) * x.shape[-1], 1, activation=activation, name="widen")
+        x = self.stage("widen", widen(x, train))
         x = self.stage("avgpool", x.mean((1, 2)))
         if not efficient:
             hidden = self._dense(self._scaled(1280 if self.design == "v3-large" else 1024), "hidden")

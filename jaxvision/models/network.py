@@ -56,7 +56,9 @@ class Network(nn.Module):
         def hold_statistics(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
             is_norm = isinstance(layer, BatchNorm) and context.method_name == "__call__"
-            return method(args[0], False) if is_norm and layer.path[depth] in self.frozen else method(*args, **kwargs)
+            if is_norm and layer.path[depth] in self.frozen:
+                return method(args[0], False, *args[2:])
+            return method(*args, **kwargs)
 
         depth = len(self.path)
         with lowered(self.fast), nn.intercept_methods(hold_statistics):

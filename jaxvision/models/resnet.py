@@ -18,11 +18,11 @@ class Residual(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch h w inputs"], train: bool) -> Float[Array, "batch h2 w2 outputs"]:
         if self.bottleneck:
-            y = relu(ConvNorm(self.width, 1, name="conv1")(x, train))
-            y = relu(ConvNorm(self.width, 3, stride=self.stride, name="conv2")(y, train))
+            y = ConvNorm(self.width, 1, activation=relu, name="conv1")(x, train)
+            y = ConvNorm(self.width, 3, stride=self.stride, activation=relu, name="conv2")(y, train)
             y = ConvNorm(4 * self.width, 1, name="conv3")(y, train)
         else:
-            y = relu(ConvNorm(self.width, 3, stride=self.stride, name="conv1")(x, train))
+            y = ConvNorm(self.width, 3, stride=self.stride, activation=relu, name="conv1")(x, train)
             y = ConvNorm(self.width, 3, name="conv2")(y, train)
         if self.stride != 1 or x.shape[-1] != y.shape[-1]:
             x = ConvNorm(y.shape[-1], 1, stride=self.stride, name="shortcut")(x, train)
@@ -40,7 +40,7 @@ class ResNet(Network):
     @nn.compact
     def body(self, images: Images, train: bool) -> Features:
         x = self.accept(images)
-        x = self.stage("stem", relu(ConvNorm(self.width, 7, stride=2, name="stem")(x, train)))
+        x = self.stage("stem", ConvNorm(self.width, 7, stride=2, activation=relu, name="stem")(x, train))
         x = self.stage("pool", max_pool(x, 3, stride=2, padding=1))
         blocks = [(group, index) for group, depth in enumerate(self.depths) for index in range(depth)]
         for number, (group, index) in enumerate(blocks):

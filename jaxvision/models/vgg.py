@@ -27,10 +27,9 @@ class VGG(Network):
             for index in range(1, depth + 1):
                 name = f"conv{group}_{index}"
                 if self.batch_norm:
-                    x = ConvNorm(width, 3, use_bias=True, name=name)(x, train)
+                    x = self.stage(name, ConvNorm(width, 3, use_bias=True, activation=relu, name=name)(x, train))
                 else:
-                    x = conv(width, 3, name=name)(x)
-                x = self.stage(name, relu(x))
+                    x = self.stage(name, relu(conv(width, 3, name=name)(x)))
             x = self.stage(f"pool{group}", max_pool(x, 2, stride=2))
         x = self.stage("flatten", flatten(adaptive_avg_pool(x, 7)))
         for name in ("fc1", "fc2"):

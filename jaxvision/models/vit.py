@@ -1,5 +1,6 @@
 """The Vision Transformer (Dosovitskiy et al., 2021), with the options of DINOv2 (Oquab et al., 2024)."""
 
+import math
 from functools import partial
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxvision.errors import InputError
 from jaxvision.layers import Conv, Dense, LayerNorm, SelfAttention, drop_path, dropout, gelu, init, layer_scale, resize
@@ -24,6 +25,16 @@ def sincos_positions(grid: int, width: int) -> Float[np.ndarray, "tokens width"]
     rows, columns = (np.outer(index, frequencies) for index in np.mgrid[:grid, :grid])
     table = np.concatenate([np.sin(columns), np.cos(columns), np.sin(rows), np.cos(rows)], axis=1)
     return np.pad(table, [(1, 0), (0, 0)])
+
+
+def resample_positions(
+    table: Float[ArrayLike, "1 tokens width"], grid: int | tuple[int, int], antialias: bool = True
+) -> Float[Array, "1 tokens2 width"]:
+    """Bicubic resampling of the patches' square to this grid, as timm does it. A class token keeps its position."""
+    table = jnp.asarray(table)
+    old = math.isqrt(table.shape[1])
+    patches = resize(table[:, -(old**2) :].reshape(1, old, old, -1), grid, method="bicubic", antialias=antialias)
+    return jnp.concatenate([table[:, : -(old**2)], rearrange(patches, "1 h w c -> 1 (h w) c")], 1)
 
 
 class Embedding(nn.Module):
@@ -59,11 +70,7 @@ class Embedding(nn.Module):
         grid = self.position_grid or rows
         table = self.param("positions", init.normal(0.02), (1, self.class_position + grid**2, self.width), dtype)
         table = table if self.class_position else jnp.pad(table, [(0, 0), (1, 0), (0, 0)])
-        if (rows, columns) == (grid, grid):
-            return table
-        patches = table[:, 1:].reshape(1, grid, grid, -1)
-        patches = resize(patches, (rows, columns), method="bicubic", antialias=self.antialias)
-        return jnp.concatenate([table[:, :1], rearrange(patches, "1 h w c -> 1 (h w) c")], 1)
+        return table if (rows, columns) == (grid, grid) else resample_positions(table, (rows, columns), self.antialias)
 
 
 class Block(nn.Module):

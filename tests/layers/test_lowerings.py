@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import jaxvision as jv
 from jaxvision.layers import (
     BatchNorm,
+    ConvNorm,
     LayerNorm,
     SelfAttention,
     avg_pool,
@@ -19,7 +20,7 @@ from jaxvision.layers import (
     max_pool,
     relu,
 )
-from jaxvision.layers.lowerings import batch_last, convolution, general, im2col, winograd
+from jaxvision.layers.lowerings import batch_last, convolution, folded_norm, general, im2col, winograd
 from jaxvision.layers.lowerings.matmul import project
 from jaxvision.layers.lowerings.taps import Taps
 from jaxvision.layers.lowerings.windows import Windows
@@ -51,6 +52,18 @@ def errors(fast, plain, *args):
     assert [(a.shape, a.dtype) for a in ours] == [(b.shape, b.dtype) for b in theirs]
     ours, theirs = ([np.float64(leaf) for leaf in side] for side in (ours, theirs))
     return [abs(a - b).max() / (abs(b).max() or 1) for a, b in zip(ours, theirs, strict=True)]
+
+
+def test_a_tall_product_takes_its_gradient_in_blocks():
+    args = normal(16_384, 3), normal(3, 5), None
+    assert max(errors(partial(project, fast=True), partial(project, fast=False), *args)) < 1e-12
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (5, 2, 2), (7, 1, 3), (1, 2, 1)])
+def test_the_usual_depthwise_convolutions(size, stride, padding):
+    form = {"taps": Taps((size, size), (stride, stride)), "padding": (padding, padding), "groups": 4}
+    forms = partial(general.fastest, **form), partial(general.plain, **form)
+    assert max(errors(*forms, normal(2, 7, 10, 4), normal(size, size, 1, 4), None)) < 1e-12
 
 
 @st.composite
@@ -222,16 +235,38 @@ def test_a_transformer_block_keeps_few_activations(width, mlp_width):
     assert (scratch(4) - scratch(2)) / 2 < 1.15 * needed
 
 
-def batch_norm(fast, x, params):
+def batch_norm(fast, x, params, activation=None):
     stats = {"mean": jnp.zeros(x.shape[-1], x.dtype), "var": jnp.ones(x.shape[-1], x.dtype)}
-    return as_form(fast, BatchNorm().apply)({"params": params, "batch_stats": stats}, x, True, mutable="batch_stats")[0]
+    apply = as_form(fast, BatchNorm(activation=activation).apply)
+    return apply({"params": params, "batch_stats": stats}, x, True, mutable="batch_stats")[0]
+
+
+activations = st.sampled_from([None, relu, jax.nn.silu, jax.nn.hard_swish])
 
 
 @few
-@given(st.integers(3, 5), sides, sides)
-def test_batch_norm(batch, height, width):
+@given(st.integers(3, 5), sides, sides, activations)
+def test_batch_norm(batch, height, width, activation):
     args = normal(batch, height, width, 3) + 5, {"scale": normal(3), "bias": normal(3)}
-    assert max(errors(partial(batch_norm, True), partial(batch_norm, False), *args)) < 1e-11
+    assert max(errors(*(partial(batch_norm, fast, activation=activation) for fast in (True, False)), *args)) < 1e-11
+
+
+@few
+@given(st.integers(2, 4), activations, st.sampled_from([(np.float64, 1e-11), (np.float32, 1e-4)]))
+def test_a_widening_convolution_folded_into_its_norm(inputs, activation, precision):
+    (dtype, bound), layer = precision, ConvNorm(3 * inputs, 1, activation=activation)
+    x = normal(3, 9, 11, inputs, dtype=dtype) + 3
+    variables = jax.tree.map(
+        lambda v: 1 + normal(*v.shape, dtype=dtype) / 3, jax.eval_shape(lambda: layer.init(jax.random.key(0), x, False))
+    )
+    assert folded_norm.pays(x, layer.features)
+
+    def run(fast, x, params):
+        return as_form(fast, layer.apply)({**variables, "params": params}, x, True, mutable="batch_stats")
+
+    assert max(errors(lambda *a: run(True, *a)[0], lambda *a: run(False, *a)[0], x, variables["params"])) < bound
+    ours, theirs = (jax.tree.leaves(run(fast, x, variables["params"])[1]) for fast in (True, False))
+    np.testing.assert_allclose(ours, theirs, rtol=bound)
 
 
 def test_batch_norm_does_not_cancel_on_a_large_mean():

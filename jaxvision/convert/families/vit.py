@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
 
 from jaxvision.convert import attention
 from jaxvision.convert import description as d
@@ -19,9 +17,8 @@ from jaxvision.convert.converter import Converter, Hints, Layout, Match, Options
 from jaxvision.convert.renaming import rename
 from jaxvision.convert.state_layers import adopt_head, count_blocks, shape_of
 from jaxvision.errors import InputError, some
-from jaxvision.layers import resize
 from jaxvision.models import MODELS, create_model, describe
-from jaxvision.models.vit import ViT, sincos_positions
+from jaxvision.models.vit import ViT, resample_positions, sincos_positions
 from jaxvision.store.json_fields import field
 from jaxvision.store.tensors import State
 
@@ -343,13 +340,3 @@ class ViTConverter(Converter):
         options |= {"mlp_width": None if hidden == 4 * width else hidden, "layer_scale": True}
         options["registers"] = config.get("num_register_tokens", 4) if has_registers else 0
         return d.Description("dinov2_b14", options, unported=", ".join(rates))
-
-
-def resample_positions(
-    table: Float[ArrayLike, "1 tokens width"], new: int, antialias: bool = True
-) -> Float[Array, "1 tokens2 width"]:
-    """Bicubic resampling of the grid to this side, as timm does it. A class token keeps its position."""
-    table = jnp.asarray(table)
-    old = math.isqrt(table.shape[1])
-    grid = resize(table[:, -(old**2) :].reshape(1, old, old, -1), new, method="bicubic", antialias=antialias)
-    return jnp.concatenate([table[:, : -(old**2)], grid.reshape(1, new * new, -1)], axis=1)

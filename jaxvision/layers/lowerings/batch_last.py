@@ -9,7 +9,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
 from jaxvision.backend import PRECISION, fence
@@ -29,9 +28,7 @@ def _spread(kernel: Float[Array, "size size c k"]) -> Float[Array, "tile_k span_
 
 
 def _columns(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Array, "place_c window_batch"]:
-    # Without the constraint, jax 0.12 keeps the old order in memory and gathers across it at half the speed.
-    x = with_layout_constraint(x.swapaxes(0, 3), Layout((0, 1, 2, 3)))
-    return cut(x, windows).reshape(windows.size**2 * len(x), -1)
+    return cut(x.swapaxes(0, 3), windows).reshape(windows.size**2 * x.shape[3], -1)
 
 
 def _images(x: Float[Array, "place_c window_batch"], windows: Windows) -> Float[Array, "c h w batch"]:

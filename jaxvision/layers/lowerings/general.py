@@ -44,10 +44,10 @@ def fastest(x: Images, kernel: Kernel, bias: Bias, taps: Taps, padding: Pair, gr
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _by_taps(x: Images, kernel: Kernel, bias: Bias, taps: Taps, padding: Pair, groups: int) -> Images:
-    x = jnp.pad(x, [(0, 0), *((side, side) for side in padding), (0, 0)])
     if kernel.shape[2] == 1:
-        copies = kernel.shape[-1] // groups
-        return add_bias(depthwise.convolve(jnp.repeat(x, copies, -1) if copies > 1 else x, kernel[:, :, 0], taps), bias)
+        x = jnp.repeat(x, kernel.shape[-1] // groups, -1) if kernel.shape[-1] > groups else x
+        return add_bias(depthwise.convolve(x, kernel[:, :, 0], taps, padding), bias)
+    x = jnp.pad(x, [(0, 0), *((side, side) for side in padding), (0, 0)])
     places = jnp.stack(taps.of(fence(x)), 3)
     rows = fence(rearrange(places, "b h w t (g c) -> g (b h w) (t c)", g=groups))
     y = a_b(rows, rearrange(kernel, "i j c (g k) -> g (i j c) k", g=groups).astype(x.dtype))

@@ -30,6 +30,8 @@ def _transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
 
 def a_b(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
     """`a @ b`."""
+    if platform() == "cpu" and a.shape[:-1] == (1,) and a.dtype.itemsize > 2:
+        return (a.T * b).sum(0, keepdims=True)  # XLA's product of a single row is up to twenty times slower
     return _dot(a, b, -1, -2)
 
 
@@ -49,6 +51,10 @@ def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[
     if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
         a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
         return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
+    rows = next((n for n in range(1024, 255, -1) if len(a) % n == 0), None)
+    if a.ndim == 2 and a.dtype.itemsize > 2 and rows and len(a) >= 16_000 and a.shape[1] * b.shape[1] <= 65_536:
+        # XLA shares out a product by its result, which here is small. Blocks of rows also stay in the cache.
+        return fence(at_b(*(x.reshape(-1, rows, x.shape[1]) for x in (a, b)))).sum(0)
     if a.ndim > 2 or (a.dtype.itemsize > 2 and a.shape[1] * b.shape[1] <= 10_000 and len(a) > 4096):
         # Neither many small products nor one thin one repays a transpose.
         return _dot(a, b, -2, -2)

@@ -45,19 +45,20 @@ class Windows(NamedTuple):
     def pixels(self) -> Table:
         """[size * size, *grid]: the pixel at each place of each window."""
         rows, columns = (np.arange(self.size)[:, None] + self.step * np.arange(n) - self.padding for n in self.grid)
-        return _flat(rows[:, None, :, None], columns[None, :, None, :], self.image).reshape(-1, *self.grid)
+        return flat(rows[:, None, :, None], columns[None, :, None, :], self.image).reshape(-1, *self.grid)
 
     def covers(self) -> Iterator[tuple[Table, Table]]:
         """The inverse: each pixel's place and window. One pair of tables for each layer of overlap."""
         rows, columns = (index + self.padding for index in np.ogrid[: self.image[0], : self.image[1]])
         for up, left in itertools.product(range(-(-self.size // self.step)), repeat=2):
             row, column = rows // self.step - up, columns // self.step - left
-            place = _flat(rows - row * self.step, columns - column * self.step, (self.size, self.size))
-            window = _flat(row, column, self.grid)
+            place = flat(rows - row * self.step, columns - column * self.step, (self.size, self.size))
+            window = flat(row, column, self.grid)
             yield np.where(window < 0, -1, place), np.where(place < 0, -1, window)
 
 
-def _flat(row: Table, column: Table, bounds: Pair) -> Table:
+def flat(row: Table, column: Table, bounds: Sequence[int]) -> Table:
+    """Positions in a flattened map, and -1 outside it."""
     inside = (row >= 0) & (row < bounds[0]) & (column >= 0) & (column < bounds[1])
     return np.where(inside, row * bounds[1] + column, -1)
 
