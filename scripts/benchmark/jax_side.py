@@ -19,7 +19,7 @@ from scripts.benchmark.worker import Case, Side
 def prepare(case: Case, mode: str) -> Side:
     """`mode` is "jax", or "jax-float32" to run in float32 whatever precision the other side uses."""
     assert jax.default_backend() == case.device, f"JAX runs on the {jax.default_backend()}"
-    model = jv.create_model(case.model, **case.options, dtype="float32" if mode == "jax-float32" else case.dtype)
+    model, weights = _model(case, "float32" if mode == "jax-float32" else case.dtype)
     random = np.random.default_rng(0)
     images = jnp.asarray(random.standard_normal(blank_images(model, case.batch).shape, np.float32))
     labels = jnp.asarray(random.integers(10, size=case.batch, dtype=np.int32))
@@ -29,18 +29,19 @@ def prepare(case: Case, mode: str) -> Side:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
     if case.work == "infer":
-        classifier = jv.Classifier(model, jit(model.init)(key, images))
+        classifier = jv.Classifier(model, weights or jit(model.init)(key, images[:1]))
         return Side(lambda: classifier(images), jax.block_until_ready, device_bytes, fresh_memory=True)
 
-    state = jit(lambda: jv.TrainState.create(model.init(key, images[:1]), optimizer, jax.random.key(0)))()
-    step = jv.make_train_step(model, optimizer)
-    weights = sum(x.size for x in jax.tree.leaves(state.params))
-    steps = (25 if weights < 1e6 else 3) if loops_on_device(weights, model.fast) else 1
+    create = jit(lambda given: jv.TrainState.create(given or model.init(key, images[:1]), optimizer, jax.random.key(0)))
+    state = create(weights)
+    step: Any = jv.make_train_step(model, optimizer)
+    count = sum(x.size for x in jax.tree.leaves(state.params))
+    steps = (25 if count < 1e6 else 3) if loops_on_device(count, model.fast) and not case.own_loop else 1
     if steps > 1:  # as the training loop does
         one = step
         step = jax.jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)))
         images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
-    step = jit(step, donate_argnums=0).lower(state, images, labels).compile()
+    step = (step if case.own_loop else jit(step, donate_argnums=0)).lower(state, images, labels).compile()
     return_freed_memory()
 
     def run() -> Any:
@@ -51,8 +52,16 @@ def prepare(case: Case, mode: str) -> Side:
     return Side(run, jax.block_until_ready, device_bytes, steps, fresh_memory=True)
 
 
+def _model(case: Case, dtype: str) -> tuple[Any, Any]:
+    """The model and, if it is a port, its weights."""
+    if not case.port:
+        return jv.create_model(case.model, **case.options, dtype=dtype), None
+    classifier = jv.load(case.port, dtype=dtype)
+    return classifier.model, classifier.variables
+
+
 def facts(case: Case) -> dict[str, Any]:
-    flops = forward_flops(jv.create_model(case.model, **case.options)) * (3 if case.work == "train" else 1)
+    flops = forward_flops(_model(case, "float32")[0]) * (3 if case.work == "train" else 1)
     return {"version": f"jax {jax.__version__}", "flops_per_image": flops}
 
 

@@ -24,6 +24,7 @@ JOBS = {
     # These race to an accuracy, so each side has a plan of its own.
     "photos": ("photos", ""),
     "photos-120": ("photos", "--time 120"),
+    "small-600": ("images", "--time 600"),  # scored on the fresh images
 }
 # The training and test images that the longer jobs are limited to.
 SUBSETS = {
@@ -47,10 +48,13 @@ HEADER = [
 def measure(
     names: tuple[str, ...], data: dict[str, Path | None], subsets: bool, compiled: bool
 ) -> Iterator[dict[str, Any]]:
-    """Ours with empty caches, the PyTorch scripts, then ours again. Pretrained weights must be downloaded already."""
+    """Ours with empty caches, the PyTorch scripts, then ours again unless its time is set.
+
+    Pretrained weights must be downloaded already.
+    """
     for name in names:
         kind, flags = JOBS[name]
-        if data[kind] is None:
+        if data[kind] is None or (name == "small-600" and data["fresh"] is None):
             continue
         label = name
         if subsets and name in SUBSETS:
@@ -61,12 +65,18 @@ def measure(
             sides = {"cold": _timed(ours, JAXVISION_CACHE=scratch)}
             styles = ["tuned"] + ["compiled"] * compiled + ["loader"] * (name in WITH_LOADER)
             scripts = {style: ["scripts.benchmark.torch_job", run / "train.json", style] for style in styles}
-            if kind == "photos":
-                scripts = {"tuned": ["scripts.benchmark.torch_probe", data[kind]]}
+            if kind == "photos" or "--time" in flags:
+                scripts = {"tuned": ["scripts.benchmark.torch_probe", data[kind]]} if kind == "photos" else {}
             sides |= {style: _timed(theirs, GLIBC_TUNABLES=TORCH_ALLOCATOR) for style, theirs in scripts.items()}
-            sides["warm"] = _timed(ours, JAXVISION_CACHE=scratch)
-            accuracy = json.loads((run / "result.json").read_text())["scores"]["accuracy"]
-        yield {"job": label, "accuracy": accuracy, "sides": sides}
+            sides["warm"] = sides["cold"] if "--time" in flags else _timed(ours, JAXVISION_CACHE=scratch)
+            scores, plan = (json.loads((run / file).read_text()) for file in ("result.json", "train.json"))
+            accuracy = scores["scores"]["accuracy"]
+            if name == "small-600":
+                scoring = _timed(
+                    ["jaxvision", "evaluate", run, "--data", data["fresh"], "--json"], JAXVISION_CACHE=scratch
+                )
+                accuracy = json.loads(scoring["output"])["accuracy"]
+        yield {"job": label, "accuracy": accuracy, "config": plan["config"], "sides": sides}
 
 
 def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
@@ -94,6 +104,6 @@ def cells(row: dict[str, Any]) -> list[str]:
         row["job"],
         f"{cold:.1f} / {warm:.1f}",
         *map(against, SCRIPTS),
-        f"{row['accuracy']:.2%} / {float(sides['tuned']['output']):.2%}",
-        f"{sides['cold']['peak_bytes'] / 1e6:,.0f} / {sides['tuned']['peak_bytes'] / 1e6:,.0f}",
+        f"{row['accuracy']:.2%}" + (f" / {float(sides['tuned']['output']):.2%}" if "tuned" in sides else ""),
+        " / ".join(f"{sides[side]['peak_bytes'] / 1e6:,.0f}" for side in ("cold", "tuned") if side in sides),
     ]

@@ -5,42 +5,53 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from importlib import import_module
 from typing import Any
 
 from jaxvision.cli.process import ALLOCATOR
+from jaxvision.models import MODELS
 from scripts.benchmark.worker import TORCH_ALLOCATOR, Case
 
 Row = dict[str, Any]
 TRAINING_BATCH = {
-    "cpu": {"lenet5": 64, "alexnet": 32, "vgg16": 4, "vit_b16": 4, "resnet50": 8},
+    "cpu": {"lenet5": 64, "alexnet": 32, "vgg16": 4, "vit_b16": 4, "mobilenet_v3_large": 32, "efficientnet_b0": 16},
     "gpu": {"lenet5": 128, "alexnet": 256, "vgg16": 64, "vit_b16": 128, "resnet50": 128},
 }
+OTHER_BATCH = {"cpu": 8, "gpu": 128}
 
 
-def cases(
-    machine: dict[str, Any], models: tuple[str, ...], batch: int | None, image_size: int | None
-) -> Iterator[Case]:
-    """Every row. `batch` and `image_size` replace the standard sizes. Inference is float32, as `predict` is."""
+def cases(machine: dict[str, Any], models: tuple[str, ...], batch: int | None, **settings: Any) -> Iterator[Case]:
+    """Every row. `batch` replaces the standard sizes. Inference is float32, as `predict` is by default."""
     device = machine["device"]
     for model in models:
         for dtype in ("float32", "bfloat16") if device == "cpu" else (machine["training_dtype"],):
-            yield Case("train", model, batch or TRAINING_BATCH[device].get(model, 32), dtype, device, image_size)
+            size = batch or TRAINING_BATCH[device].get(model, OTHER_BATCH[device])
+            yield Case("train", model, size, dtype, device, **settings)
         for size in [batch] if batch else [1, 32]:
-            yield Case("infer", model, size, "float32", device, image_size)
+            yield Case("infer", model, size, "float32", device, **settings)
 
 
-def modes(case: Case) -> list[str]:
-    ours = ["jax", "jax-float32"] if (case.device, case.dtype) == ("cpu", "bfloat16") else ["jax"]
-    return [*ours, *(["eager"] if case.device == "cpu" else []), "channels-last", "compile"]
+def modes(case: Case, peers: tuple[str, ...]) -> list[str]:
+    """Ours, then those of `peers` that suit the case."""
+    on_cpu = case.device == "cpu"
+    unsuited = {"eager": not on_cpu, "onnxruntime": not on_cpu or case.work == "train"}
+    ours = ["jax", "jax-float32"] if on_cpu and case.dtype == "bfloat16" else ["jax"]
+    return [*ours, *(peer for peer in peers if not unsuited.get(peer))]
 
 
-def measure(case: Case, rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Row:
+def measure(case: Case, peers: tuple[str, ...], rounds: int, seconds: float, matrix_rate: dict[str, float]) -> Row:
     """The sides prepare one after another: each times kernels to choose among them, and needs the device to itself."""
     with ExitStack() as stack:
-        workers = {mode: stack.enter_context(_start(case, mode)) for mode in modes(case)}
+        if case.model not in MODELS:
+            case = replace(case, port=stack.enter_context(tempfile.TemporaryDirectory()))
+            with ProcessPoolExecutor(1) as process:  # whose memory counts for neither side
+                process.submit(_save_port, case).result()
+        workers = {mode: stack.enter_context(_start(case, mode)) for mode in modes(case, peers)}
         for worker in workers.values():
             _reply(worker)  # its imports are done
         sides = {mode: _ask(worker, "prepare") for mode, worker in workers.items()}
@@ -52,9 +63,14 @@ def measure(case: Case, rounds: int, seconds: float, matrix_rate: dict[str, floa
     return _row(case, sides, matrix_rate)
 
 
+def _save_port(case: Case) -> None:
+    import_module("scripts.benchmark.torch_side").save_port(case, case.port)
+
+
 def _start(case: Case, mode: str) -> subprocess.Popen[str]:
     command = [sys.executable, "-m", "scripts.benchmark.worker", json.dumps(asdict(case)), mode]
-    environment = {**os.environ, "GLIBC_TUNABLES": ALLOCATOR if mode.startswith("jax") else TORCH_ALLOCATOR}
+    ours = "" if case.own_loop else ALLOCATOR
+    environment = {**os.environ, "GLIBC_TUNABLES": ours if mode.startswith("jax") else TORCH_ALLOCATOR}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -72,17 +88,17 @@ def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:
 
 def _row(case: Case, sides: dict[str, Any], matrix_rate: dict[str, float]) -> Row:
     rate = {mode: statistics.median(side["rates"]) for mode, side in sides.items()}
-    ours, theirs = (
-        max((m for m in modes(case) if m.startswith("jax") == jax), key=rate.__getitem__) for jax in (True, False)
-    )
-    ratios = [a / b for a, b in zip(sides[ours]["rates"], sides[theirs]["rates"], strict=True)]
+    ours = max((mode for mode in sides if mode.startswith("jax")), key=rate.__getitem__)
+    theirs = max((mode for mode in sides if not mode.startswith(("jax", "onnx"))), key=rate.__getitem__)
+    ratios = {mode: [a / b for a, b in zip(sides[ours]["rates"], sides[mode]["rates"], strict=True)] for mode in sides}
     limit = matrix_rate["float32" if ours == "jax-float32" else case.dtype] / sides[ours]["flops_per_image"]
     return {
         **asdict(case),
         "ours": ours,
         "theirs": theirs,
-        "ratio": statistics.median(ratios),
-        "spread": [min(ratios), max(ratios)],
+        "ratio": statistics.median(ratios[theirs]),
+        "spread": [min(ratios[theirs]), max(ratios[theirs])],
+        "over_onnxruntime": statistics.median(ratios["onnxruntime"]) if "onnxruntime" in sides else None,
         "share_of_matrix_rate": rate[ours] / limit,
         "sides": {mode: {**side, "rate": rate[mode]} for mode, side in sides.items()},
     }
@@ -96,6 +112,7 @@ HEADER = [
     "Ours, images/s",
     "PyTorch, images/s",
     "Ratio (range)",
+    "Over ONNX Runtime",
     "Share of matrix rate",
     "Peak MB, ours / PyTorch",
     "First step s, ours / PyTorch",
@@ -110,12 +127,13 @@ def cells(row: Row) -> list[str]:
 
     return [
         row["work"],
-        row["model"] + (f" at {row['image_size']} px" if row["image_size"] else ""),
+        row["model"] + ", ported" * bool(row["port"]) + (f" at {row['image_size']} px" if row["image_size"] else ""),
         str(row["batch"]),
         row["dtype"],
         figure(ours["rate"]) + (" (float32)" if row["ours"] == "jax-float32" else ""),
         f"{figure(theirs['rate'])} ({row['theirs']})",
         "**{:.2f}** ({:.2f}-{:.2f})".format(row["ratio"], *row["spread"]),
+        f"{row['over_onnxruntime']:.2f}" if row["over_onnxruntime"] else "",
         f"{row['share_of_matrix_rate']:.0%}",
         f"{ours['peak_bytes'] / 1e6:,.0f} / {theirs['peak_bytes'] / 1e6:,.0f}",
         f"{ours['first_step_seconds']:.0f} / {theirs['first_step_seconds']:.0f}",

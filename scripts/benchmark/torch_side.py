@@ -1,5 +1,6 @@
 """PyTorch's side of the step benchmark, written to win."""
 
+import tempfile
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -11,17 +12,20 @@ from scripts.benchmark.worker import Case, Side
 
 
 def prepare(case: Case, mode: str) -> Side:
-    """`mode` is "eager", "channels-last" or "compile". All fuse the optimiser, and on a GPU replay a CUDA graph."""
+    """`mode` is "eager", "channels-last", "compile" or "onnxruntime".
+
+    All fuse the optimiser, and on a GPU replay a CUDA graph.
+    """
     gpu, train = case.device == "gpu", case.work == "train"
     device, dtype = "cuda" if gpu else "cpu", getattr(torch, case.dtype)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # float32 means float32 on both sides
 
     with torch.device(device):
-        module = torch_ref.create_model(case.model, **case.options).train(train)
-        size = module.options["image_size"]
-        images = torch.randn(case.batch, module.options["in_channels"], size, size)
+        module, images = build(case)
         labels = torch.randint(10, (case.batch,))
+    if mode == "onnxruntime":
+        return _in_onnxruntime(module, images)
     if mode != "eager":
         module, images = module.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
 
@@ -45,6 +49,32 @@ def prepare(case: Case, mode: str) -> Side:
     if not gpu:
         return Side(run, lambda _: None, int)
     return Side(graphed(run), lambda _: torch.cuda.synchronize(), torch.cuda.max_memory_allocated)
+
+
+def build(case: Case) -> tuple[Any, torch.Tensor]:
+    """The module, and a batch for it."""
+    if case.model in torch_ref.MODELS:
+        module = torch_ref.create_model(case.model, **case.options)
+        channels, size = module.options["in_channels"], module.options["image_size"]
+    else:
+        module = import_module("torchvision").models.get_model(case.model, num_classes=10)
+        channels, size = 3, case.image_size or 224
+    return module.train(case.work == "train"), torch.randn(case.batch, channels, size, size)
+
+
+def _in_onnxruntime(module: torch.nn.Module, images: torch.Tensor) -> Side:
+    """PyTorch's own export, with all of ONNX Runtime's optimisations."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(torch.nn.Sequential(module).eval(), (images,), path := f"{folder}/model.onnx", verbose=False)
+        session = import_module("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
+    inputs = {session.get_inputs()[0].name: images.numpy()}
+    return Side(lambda: session.run(None, inputs), lambda _: None, int)
+
+
+def save_port(case: Case, folder: str) -> None:
+    """Ports the module for the other side."""
+    module, images = build(case)
+    import_module("jaxvision").from_torch(module, example=images[:1], model="ported").save(folder)
 
 
 def graphed(run: Callable[[], Any]) -> Callable[[], None]:

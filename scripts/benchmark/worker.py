@@ -21,11 +21,13 @@ class Case:
     """What both sides compute: 10 classes, random inputs, and in training Adam with dropout on."""
 
     work: str  # "train" or "infer"
-    model: str
+    model: str  # ours, or else one of torchvision's, which is ported
     batch: int
     dtype: str
     device: str
     image_size: int | None = None  # None: the model's own
+    own_loop: bool = False  # ours takes a step a call, without the command's allocator settings
+    port: str | None = None  # the folder of the ported model
 
     @property
     def options(self) -> dict[str, Any]:
@@ -47,7 +49,7 @@ class Side:
 def serve(case: Case, mode: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
-    library = import_module("scripts.benchmark." + ("jax_side" if mode.startswith("jax") else "torch_side"))
+    library = import_module(f"scripts.benchmark.{'jax' if mode.startswith('jax') else 'torch'}_side")
     print("{}", file=replies)
     input()  # its turn to prepare
     start = time.perf_counter()
