@@ -1,6 +1,7 @@
 import logging
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -51,12 +52,14 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
             main.main([str(arg) for arg in args])
-        return subprocess.CompletedProcess(args, stop.value.code, *capsys.readouterr())
+        return subprocess.CompletedProcess(args, stop.value.code or 0, *capsys.readouterr())
 
     log = logging.getLogger("jaxvision")
     for setting in ("handlers", "propagate"):
         monkeypatch.setattr(log, setting, getattr(log, setting))
+    handler = signal.getsignal(signal.SIGTERM)
     yield run
+    signal.signal(signal.SIGTERM, handler)
     log.setLevel(logging.NOTSET)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 import flax.linen as nn
 import jax
@@ -18,15 +18,19 @@ from jaxvision import backend
 from jaxvision.backend import inference_batch_size
 from jaxvision.data.decode import REPLACE, Picture, each_picture, title, try_images, unusable
 from jaxvision.data.preprocess import Preprocess
-from jaxvision.errors import InputError, not_finite
+from jaxvision.errors import InputError, not_finite, some, unknown
 from jaxvision.files import PathLike, expanded, refuse_existing
+from jaxvision.models import FAMILIES, describe
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
+from jaxvision.reports.notebook import html_table
 from jaxvision.reports.progress import Progress
+from jaxvision.reports.table import shape_text
 from jaxvision.store.saved_model import carry_membership, make_config, write_model
 
 Pictures = Picture | Iterable[Picture]
+Precision = Literal["float32", "bfloat16"]
 
 
 class Guess(TypedDict):
@@ -42,7 +46,7 @@ class Prediction(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """A model with its weights, ready to use: in evaluation mode and true float32, whatever dtype trained it.
+    """A model with its weights, ready to use: in evaluation mode, and in float32 whatever dtype trained it.
 
     Calling it gives the logits of preprocessed images. Change a field with `dataclasses.replace`.
 
@@ -52,6 +56,8 @@ class Classifier:
         preprocess: how an image becomes the model's input. `predict` needs it.
         class_names: in the order of the model's outputs.
         membership: a run's record of the images that it trained on, which `evaluate` leaves out.
+        dtype: of the computation. "bfloat16" is quicker on chips that have it, and good to about two digits.
+            Results are float32 either way, and saving or exporting ignores it.
 
     Examples:
         >>> model, images = jv.create_model("lenet5", num_classes=2), np.zeros((1, 32, 32, 1), np.float32)
@@ -68,6 +74,7 @@ class Classifier:
     preprocess: Preprocess | None = None
     class_names: Sequence[str] | None = field(default=None, repr=False)
     membership: Path | None = None
+    dtype: Precision = "float32"
 
     def __post_init__(self) -> None:
         names, model, preprocess = self.class_names, self.model, self.preprocess
@@ -77,7 +84,11 @@ class Classifier:
             object.__setattr__(self, "class_names", [str(name) for name in names])
         if not isinstance(preprocess, Preprocess | None):
             raise InputError(f"preprocess must be a jaxvision.Preprocess, not {type(preprocess).__name__}.")
+        if self.dtype not in get_args(Precision):
+            raise unknown("dtype", self.dtype, get_args(Precision))
         if not isinstance(model, Network):
+            if self.dtype != "float32":
+                raise InputError(f"Only jaxvision's models take a dtype. Set it inside {type(model).__name__}.")
             return
         self._check_class_count(model.num_classes)
         if preprocess and (preprocess.size, preprocess.size, preprocess.channels) != model.input_shape:
@@ -120,8 +131,7 @@ class Classifier:
             raise InputError(f"--top-k must be at least 1, not {top_k}.")
         labels = cache(self.labels)
         for path, logits in self._each(paths, "__call__", flip, progress):
-            both = np.concatenate([[0], logits]) if len(logits) == 1 else logits  # as `class_logits` does
-            yield {"path": path, "top": _likeliest(both.astype(np.float64), labels(len(logits)), top_k)}
+            yield {"path": path, "top": _likeliest(class_logits(logits).astype(float), labels(len(logits)), top_k)}
 
     def embed(self, paths: Pictures) -> Float[np.ndarray, "images features"]:
         """What the head sees of each image. It takes the same as `predict`."""
@@ -189,6 +199,15 @@ class Classifier:
         nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
         return self._compiled(method, None, nested, False)(*inputs)
 
+    def _repr_html_(self) -> str:
+        model, preprocess, names = self.model, self.preprocess, self.class_names
+        count = sum(leaf.size for leaf in jax.tree.leaves(self.variables.get("params")))
+        kind = describe(model)[0] if type(model) in FAMILIES else getattr(model, "title", type(model).__name__)
+        shape = preprocess and shape_text((preprocess.size, preprocess.size, preprocess.channels))
+        classes = names and f"{len(names):,}: {some(name[:30] for name in names)}"
+        rows = [["Classifier", kind], ["parameters", f"{count:,}"], ["input", shape or "no preprocessing"]]
+        return html_table([*rows, ["classes", classes or "no names"]], left=2)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
@@ -196,7 +215,8 @@ class Classifier:
     def _compiled(self) -> Callable[[str, Preprocess | None, bool, bool], Any]:
         """Equal models of ours share their programs. A user's module may not be hashable, so it keeps its own."""
         ours = isinstance(self.model, Network)
-        return partial(_shared_program, self.model) if ours else cache(partial(_program, self.model))
+        program = partial(_shared_program if ours else _program, self.model, self.dtype)
+        return program if ours else cache(program)
 
     def _check_class_count(self, count: int) -> None:
         if self.class_names is not None and len(self.class_names) not in (count, max(count, 2)):
@@ -206,9 +226,10 @@ class Classifier:
             )
 
 
-def class_logits(logits: Float[Array, "batch outputs"]) -> Float[Array, "batch classes"]:
+def class_logits[Logits: (Array, np.ndarray)](logits: Logits) -> Logits:
     """A logit for each class. A single output `z` becomes `[0, z]`, whose softmax is its sigmoid."""
-    return jnp.pad(logits, [(0, 0), (1, 0)]) if logits.shape[-1] == 1 else logits
+    xp = logits.__array_namespace__()
+    return xp.concat([xp.zeros_like(logits), logits], axis=-1) if logits.shape[-1] == 1 else logits
 
 
 def _likeliest(logits: Float[np.ndarray, " classes"], labels: Sequence[str], count: int) -> list[Guess]:
@@ -219,13 +240,13 @@ def _likeliest(logits: Float[np.ndarray, " classes"], labels: Sequence[str], cou
 
 
 def forward_function(
-    model: nn.Module, method: str, preprocess: Preprocess | None, flip: bool = False
+    model: nn.Module, method: str, preprocess: Preprocess | None, flip: bool = False, dtype: Precision = "float32"
 ) -> Callable[[Variables, Any], Array]:
-    """A pure `f(variables, images)` in evaluation mode and true float32. With `preprocess`, it takes uint8 images."""
+    """A pure `f(variables, images)` in evaluation mode, never in TF32. With `preprocess`, it takes uint8 images."""
     if not callable(getattr(model, method, None)):
         raise InputError(f"{type(model).__name__} has no method `{method}`. Add one to read its {method}.")
-    if getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
-        model = model.clone(dtype=jnp.float32)
+    if dtype != "float32" or getattr(model, "dtype", None) in (jnp.bfloat16, jnp.float16, "bfloat16", "float16"):
+        model = model.clone(dtype=jnp.dtype(dtype))
     evaluating = mode(model, train=False, method=method)
 
     def forward(variables: Variables, images: Any) -> Array:
@@ -233,14 +254,19 @@ def forward_function(
         with jax.default_matmul_precision("highest"):  # our layers ask for it themselves, a user's may not
             views = jnp.concatenate([images, images[:, :, ::-1]]) if flip else images
             outputs: Any = model.apply(variables, views, method=method, **evaluating)
+        outputs = outputs if dtype == "float32" else outputs.astype(jnp.float32)
         return sum(jnp.split(outputs, 2)) / 2 if flip else outputs  # type: ignore[return-value]
 
     return forward
 
 
-def _program(model: nn.Module, method: str, preprocess: Preprocess | None, nested: bool, flip: bool) -> Any:
-    """Only an outermost program may have compiler options."""
-    return (jax.jit if nested else backend.jit)(forward_function(model, method, preprocess, flip))
+def _program(
+    model: nn.Module, dtype: Precision, method: str, preprocess: Preprocess | None, nested: bool, flip: bool
+) -> Any:
+    forward = forward_function(model, method, preprocess, flip, dtype)
+    if nested:  # only an outermost program may have compiler options
+        return jax.jit(forward)
+    return backend.jit(backend.in_chunks(forward, model.image_size) if isinstance(model, Network) else forward)
 
 
 _shared_program = lru_cache(maxsize=32)(_program)

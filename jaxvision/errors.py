@@ -33,11 +33,16 @@ def not_finite() -> InputError:
     return InputError("The model's output is not finite, so its weights are damaged or its training diverged.")
 
 
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest of `known`, whatever its case, if one is near."""
+    spellings = {other.casefold(): other for other in known}
+    return "".join(f" Did you mean {spellings[x]!r}?" for x in get_close_matches(name[:200].casefold(), spellings, n=1))
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     known = list(known)
-    hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(str(name), known, n=1))
-    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+    return InputError(f"Unknown {kind} {name!r}.{nearest(str(name), known)} Choose from: {', '.join(known)}.")
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,13 @@ from jaxtyping import Array, Float, Int
 from jaxvision import backend
 from jaxvision.classifier import Classifier, class_logits
 from jaxvision.data.decode import Picture, load_images
-from jaxvision.errors import InputError, not_finite, unknown
+from jaxvision.errors import InputError, nearest, not_finite, unknown
 from jaxvision.models.network import Images, Network
 from jaxvision.models.stages import Variables, blank_images, record_stages, replace_stage, stage_shapes
 from jaxvision.models.vit import ViT
+from jaxvision.reports.figure import Target, caption
+from jaxvision.reports.fonts import legible
+from jaxvision.reports.heat import save_heat_map
 
 Heat = Float[Array, "batch rows columns"]  # from 0 to 1 in each image
 
@@ -30,6 +32,12 @@ class Explanation:
     label: str
     probability: float
     method: str
+    index: int  # of the class
+
+    def draw(self, target: Target) -> None:
+        """The image beside its heat map."""
+        with legible([self.label], first=self.index) as (name,):
+            save_heat_map(target, self.image, self.heat, (f"{caption(name, 34)}: {self.probability:.1%}", self.method))
 
 
 def explain(
@@ -62,9 +70,8 @@ def explain(
     if not np.isfinite(probabilities).all():
         raise not_finite()
     method = "Attention rollout" if rollout else f"Grad-CAM at {stage}"
-    return Explanation(
-        image * preprocess.std + preprocess.mean, heat, names[index], float(probabilities[index]), method
-    )
+    image = image * preprocess.std + preprocess.mean
+    return Explanation(image, heat, names[index], float(probabilities[index]), method, int(index))
 
 
 def grad_cam(
@@ -103,7 +110,7 @@ def attention_rollout(model: Network, variables: Variables, images: Images) -> H
     Each block mixes tokens by the mean of its heads' attention and, for the residual path, the identity. A port is
     taken to pool its first token if it has any besides the patches, and else all.
     """
-    blocks = _attention(model, variables, images)
+    blocks = attention_weights(model, variables, images)
     tokens = blocks[0].shape[-1]
     grid = model.image_size // model.patch_size if isinstance(model, ViT) else math.isqrt(tokens)
     by_first = model.pool != "mean" if isinstance(model, ViT) else tokens > grid**2
@@ -116,7 +123,7 @@ def attention_rollout(model: Network, variables: Variables, images: Images) -> H
     return _peak_at_one(flow[:, -(grid**2) :].reshape(-1, grid, grid))
 
 
-def _attention(model: Network, variables: Variables, images: Images) -> list[Float[Array, "batch heads q k"]]:
+def attention_weights(model: Network, variables: Variables, images: Images) -> list[Float[Array, "batch heads q k"]]:
     """The weights of each attention between tokens, in order."""
     sown = model.apply(variables, images, mutable=["attention"])[1].get("attention", {})
     found = jax.tree.leaves([sown[f"block{n}"] for n in range(model.depth)] if isinstance(model, ViT) else sown)
@@ -125,7 +132,7 @@ def _attention(model: Network, variables: Variables, images: Images) -> list[Flo
 
 def _is_transformer(model: Network, variables: Variables) -> bool:
     """Whether all its attention is among the same tokens, and no map follows that."""
-    shapes = {x.shape for x in jax.eval_shape(partial(_attention, model), variables, blank_images(model))}
+    shapes = {x.shape for x in jax.eval_shape(partial(attention_weights, model), variables, blank_images(model))}
     return len(shapes) == 1 and shapes.pop()[0] == 1 and sum(x.ndim == 4 for x in stage_shapes(model).values()) <= 1
 
 
@@ -142,5 +149,5 @@ def _class_index(label: str | int, names: Sequence[str]) -> int:
         raise InputError(f"Classes {named[0]} and {named[1]} are both called {label!r}. Give the index instead.")
     if indices := named or [index for index in range(len(names)) if str(index) == str(label)]:
         return indices[0]
-    hint = "".join(f" Did you mean {name!r}?" for name in get_close_matches(str(label), names, n=1))
+    hint = nearest(str(label), names)
     raise InputError(f"No class is called {label!r}.{hint} Give a name, or an index from 0 to {len(names) - 1}.")

@@ -1,5 +1,6 @@
 """Where caches live, and writes that either finish or leave no trace."""
 
+import errno
 import json
 import os
 import tempfile
@@ -61,5 +62,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
         draft = Path(scratch) / path.name
-        yield draft
+        try:
+            yield draft
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:  # a failed write names no file
+                error.filename = str(path)
+            raise
         draft.replace(path)

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxvision.backend import explain_memory
-from jaxvision.classifier import Classifier, forward_function
+from jaxvision.classifier import Classifier
 from jaxvision.data.dataset import Dataset, Split
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.data.sources import Data, open_dataset
-from jaxvision.errors import InputError, not_finite
-from jaxvision.files import PathLike
+from jaxvision.errors import InputError
+from jaxvision.reports.figure import Plot, Target
+from jaxvision.reports.fonts import legible
+from jaxvision.reports.grid import save_grid
+from jaxvision.reports.notebook import html_table
 from jaxvision.reports.text import printable
-from jaxvision.training.devices import Devices
-from jaxvision.training.evaluation import Sweep
+from jaxvision.training.evaluation import outputs, over_split
 from jaxvision.training.head import fit_head
 from jaxvision.training.subsets import announce
 
@@ -52,24 +52,32 @@ class Review:
     def to_json(self) -> dict[str, Any]:
         return {"suspects": self.suspects, "duplicates": self.duplicates, "examples": self.examples}
 
-    def save_sheet(self, path: PathLike) -> None:
-        """Draws the likeliest suspects, each with its place in the list."""
-        from jaxvision.reports.fonts import legible
-        from jaxvision.reports.grid import save_grid
+    @property
+    def sheet(self) -> Plot:
+        """The likeliest suspects' pictures, each with its place in the list."""
+        return Plot(self.save_sheet)
 
+    def save_sheet(self, path: Target) -> None:
+        """Writes the `sheet`."""
         shown = self.suspects[:SHOWN]
         images = self.pictures.select(slice(SHOWN)).images(Preprocess(160, (0,) * 3, (1,) * 3))
         with legible([suspect[key] for suspect in shown for key in ("label", "suggested")]) as names:
             titles = [f"{n + 1}. {names[2 * n]}\nor {names[2 * n + 1]}?" for n in range(len(shown))]
             save_grid(path, np.asarray(images), titles, title="Labels that may be wrong")
 
+    def _counts(self) -> tuple[str, str]:
+        copies = f"{len(self.duplicates):,} held-out images have a near copy in another split."
+        return f"{len(self.suspects):,} of {self.examples:,} labels may be wrong.", copies
+
     def __str__(self) -> str:
-        lines = [f"{len(self.suspects):,} of {self.examples:,} labels may be wrong."]
-        row = "{:3}. {score:4.0%}  {path}: labelled {label}, looks like {suggested}"
-        lines += [row.format(n, **suspect) for n, suspect in enumerate(self.suspects[:SHOWN], 1)]
-        lines.append(f"{len(self.duplicates):,} held-out images have a near copy in another split.")
+        (labels, copies), row = self._counts(), "{:3}. {score:4.0%}  {path}: labelled {label}, looks like {suggested}"
+        lines = [labels, *(row.format(n, **suspect) for n, suspect in enumerate(self.suspects[:SHOWN], 1)), copies]
         lines += ["  {path} ({split}) and {other} ({other_split})".format(**pair) for pair in self.duplicates[:SHOWN]]
         return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        rows = [[x["path"], x["label"], x["suggested"], f"{x['score']:.0%}"] for x in self.suspects]
+        return html_table([["image", "label", "looks like", "score"], *rows], left=3, notes=self._counts())
 
 
 def review(classifier: Classifier, data: Data, *, skip_broken: bool = False) -> Review:
@@ -97,7 +105,7 @@ def review(classifier: Classifier, data: Data, *, skip_broken: bool = False) -> 
             f"{data.name} has {len(every):,} images of {len(names):,} classes. A review takes up to {MOST_IMAGES:,} "
             f"images, and {MOST_TARGETS:,} images times classes. Review it in parts."
         )
-    features = _features(classifier, every)
+    features = over_split(classifier, every, outputs, "features")
     head = fit_head(features, every.labels, len(names))
     chances = np.exp(head.logits - head.logits.max(1, keepdims=True))
     scores = (1 - chances[np.arange(len(every)), every.labels]) / chances.sum(1)
@@ -108,18 +116,6 @@ def review(classifier: Classifier, data: Data, *, skip_broken: bool = False) -> 
         for path, n in zip(doubted.names, order, strict=True)
     ]
     return Review(suspects, _duplicates(data, every, features), len(every), doubted)
-
-
-def _features(classifier: Classifier, split: Split) -> Float[np.ndarray, "images features"]:
-    preprocess, devices = classifier.require_preprocess(), Devices(jax.local_devices())
-    forward = forward_function(classifier.model, "features", preprocess)
-    with explain_memory("Close other programs, or use a device with more."):
-        variables, images = devices.put(classifier.variables), split.images(preprocess)
-        form = [len(images)], images.shape[1:], np.uint8, preprocess.size
-        features = Sweep(lambda v, x, _: forward(v, x), devices, variables, *form)(variables, images, split.labels)
-    if not np.isfinite(features).all():
-        raise not_finite()
-    return features
 
 
 def _duplicates(data: Dataset, every: Split, features: Float[np.ndarray, "images features"]) -> list[Duplicate]:

@@ -9,8 +9,11 @@ import jax
 from flax.traverse_util import flatten_dict
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxvision.errors import InputError
 from jaxvision.models.network import Network
 from jaxvision.models.stages import blank_images
+from jaxvision.reports.notebook import html_table
+from jaxvision.reports.table import shape_text, table
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,35 @@ class Summary:
     activation_bytes: int  # every stage's output for one image, in float32
     layers: list[Layer]
 
+    def _rows(self) -> list[list[str]]:
+        rows = [["stage", "output", "parameters", "FLOPs"], ["input", shape_text(self.input_shape), "", ""]]
+        for x in self.layers:
+            rows.append([x.name, shape_text(x.shape), *(f"{n:,}" if n else "" for n in (x.parameters, x.flops))])
+        return [*rows, ["total", "", f"{self.parameters:,}", f"{self.flops:,}"]]
+
+    def __str__(self) -> str:
+        return (
+            f"{table(self._rows(), left=2)}\n\nIn float32: weights {self.weight_bytes / 1e6:,.2f} MB, "
+            f"with gradients and Adam's state {(self.weight_bytes + 12 * self.parameters) / 1e6:,.2f} MB; "
+            f"stage outputs {self.activation_bytes / 1e6:,.2f} MB an image.\n"
+            "Shapes have their channels last. FLOPs are for one image's forward pass, at two per multiply-add."
+        )
+
+    def _repr_html_(self) -> str:
+        return html_table(self._rows(), left=2, most=80)
+
 
 def summarize(model: Network) -> Summary:
-    """FLOPs are two per multiply-add of the plain convolutions and matrix products, whatever lowering runs them."""
+    """Each stage's output shape, parameters and FLOPs, as `jaxvision summary` lists them.
+
+    FLOPs are two per multiply-add of the plain convolutions and matrix products, whatever lowering runs them.
+
+    Examples:
+        >>> jv.summarize(jv.create_model("lenet5")).parameters
+        61706
+    """
+    if not isinstance(model, Network):
+        raise InputError(f"{type(model).__name__} has no stages. Pass create_model(NAME), or a classifier's .model.")
     plain = model.clone(fast=False, remat=False, dtype=None)
 
     def trace(images: Any) -> tuple[OrderedDict[str, Any], dict[str, Any]]:

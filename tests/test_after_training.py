@@ -1,7 +1,10 @@
 """What a user does next: tables of predictions, features, mirrored views and a review of the labels."""
 
 import csv
+import errno
 import json
+import re
+import signal
 from pathlib import Path
 
 import jax
@@ -85,3 +88,30 @@ def test_a_review_finds_moved_files_and_a_copy_across_splits(cli, pictures):
     Path("review.png").write_text("mine")
     assert "2 of 61 labels" in cli("review", "model", "--data", "photos").stdout
     assert Path("review.png").read_text() == "mine" and Image.open("review-2.png").width > 100
+
+
+def test_bfloat16_is_near_float32_in_every_command(cli, classifier, pictures):
+    def printed(*arguments):
+        return [json.loads(cli(*arguments, "--json", *flags).stdout) for flags in ([], ["--dtype", "bfloat16"])]
+
+    exact, quick = ([row["top"][0]["probability"] for row in rows] for rows in printed("predict", "model", "photos"))
+    assert 0 < np.abs(np.subtract(exact, quick)).max() < 0.01
+    assert cli("embed", "model", "photos", "--out", "x.npy", "--dtype", "bfloat16").returncode == 0
+    exact, quick = classifier.embed("photos"), np.load("x.npy")
+    assert quick.dtype == np.float32 and 0 < np.abs(quick - exact).max() < 0.03 * np.abs(exact).max()
+    exact, quick = printed("evaluate", "model", "--data", "photos", "--class-names", "b,g,r")
+    assert 0 < abs(exact["loss"] - quick["loss"]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "words", ["embed model photos --out x.npy", "predict model photos --csv x.csv"], ids=["embed", "predict"]
+)
+def test_a_full_disk_is_named_and_a_termination_leaves_nothing(cli, pictures, monkeypatch, words):
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("jaxvision.classifier.title", fill_the_disk)
+    assert re.search(r"x\.\w+: No space left on device. Check", cli(*words.split()).stderr)
+    monkeypatch.setattr("jaxvision.classifier.title", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert cli(*words.split()).returncode == 143
+    assert sorted(path.name for path in Path().iterdir()) == ["model", "photos"]

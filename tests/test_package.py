@@ -2,6 +2,7 @@
 
 import doctest
 import os
+import re
 import subprocess
 import sys
 
@@ -41,9 +42,31 @@ def test_every_command_has_help(cli, name):
     assert result.returncode == 0 and f"jaxvision {name}" in result.stdout
 
 
-def test_an_unknown_command_lists_the_known_ones(cli):
-    result = cli("trian")
-    assert result.returncode == 2 and "train" in result.stderr
+def test_the_help_of_train_fits_a_screen_and_names_real_flags(cli):
+    short, whole = (cli("train", flag).stdout for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) < 24 and max(map(len, short.splitlines())) < 80
+    assert set(re.findall(r"--[a-z-]+", short)) - set(re.findall(r"--[a-z-]+", whole)) == {"--help-all"}
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [("trian", "'train'"), ("train --epohcs 1", "--epochs"), ("train --model ResNet_18", "'resnet18'?")],
+)
+def test_a_slip_gets_the_nearest_name(cli, words, hint):
+    result = cli(*words.split())
+    assert result.returncode == 2 and hint in result.stderr
+
+
+def test_the_version(cli):
+    assert cli("--version").stdout == f"jaxvision {jv.__version__}\n"
+
+
+def test_bash_completes_commands_and_flags(cli):
+    script = cli("--completion", "bash").stdout
+    function = re.search(r"complete .*-F (\S+)", script)[1]
+    for words, wanted in ("jaxvision rev", "review"), ("jaxvision train --learning-r", "--learning-rate"):
+        ask = f'COMP_WORDS=({words}); COMP_CWORD={words.count(" ")}; {function}; echo "${{COMPREPLY[@]}}"'
+        assert wanted in subprocess.run(["bash"], input=f"{script}\n{ask}", capture_output=True, text=True).stdout
 
 
 def test_output_into_a_closed_pipe_ends_quietly(command):

@@ -45,6 +45,7 @@ THOROUGH = {
     "test_converting_vgg16_takes_under_three_times_its_size": "torch",
     "test_a_live_torchvision_module_becomes_the_hand_written_model": "build2",
     "test_the_catalogue": "",
+    "test_the_training_page": "",
     "test_interruptions_change_nothing": "plateau",
     "test_a_model_tuned_on_small_images_answers_alike_in_timm": "",
 }

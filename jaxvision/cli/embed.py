@@ -6,14 +6,14 @@ from typing import Annotated
 
 import tyro
 
-from jaxvision.cli.weights import WeightsFlags
+from jaxvision.cli.weights import RunningFlags
 from jaxvision.errors import InputError
 from jaxvision.files import refuse_existing
 from jaxvision.reports.text import printable
 
 
 @dataclass(kw_only=True)
-class Flags(WeightsFlags):
+class Flags(RunningFlags):
     """Writes each image's features: what the model's head sees."""
 
     paths: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="PATH...")]

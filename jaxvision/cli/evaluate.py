@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jaxvision.cli.weights import WeightsFlags
+from jaxvision.cli.weights import RunningFlags
 from jaxvision.files import refuse_existing
 
 
 @dataclass(kw_only=True)
-class Flags(WeightsFlags):
+class Flags(RunningFlags):
     """Scores a model on a data set."""
 
     data: str

@@ -10,7 +10,6 @@ import tyro
 from jaxvision.cli.weights import WeightsFlags
 from jaxvision.errors import InputError
 from jaxvision.files import refuse_existing
-from jaxvision.reports.figure import caption
 from jaxvision.reports.text import printable
 
 log = logging.getLogger(__name__)
@@ -36,8 +35,6 @@ def run(flags: Flags) -> None:
     import numpy as np
 
     from jaxvision.explain import explain
-    from jaxvision.reports.fonts import legible
-    from jaxvision.reports.heat import save_heat_map
 
     out = flags.out or Path(f"{flags.image.stem}-explained.png")
     if not flags.image.is_file():
@@ -46,12 +43,8 @@ def run(flags: Flags) -> None:
         raise InputError(f"{out} is the image itself. Choose another name for --out.")
     if not flags.overwrite:
         refuse_existing(out)
-    classifier = flags.load()
-    found = explain(classifier, flags.image, flags.label, flags.stage)
+    found = explain(flags.load(), flags.image, flags.label, flags.stage)
     if not np.any(found.heat):
         log.warning("No region speaks for this class, so the map is blank. Try an earlier --stage.")
-    names = classifier.labels(classifier.model.num_classes)
-    with legible(names) as drawn:
-        title = f"{caption(drawn[names.index(found.label)], 34)}: {found.probability:.1%}"
-        save_heat_map(out, found.image, found.heat, (title, found.method))
+    found.draw(out)
     print(printable(f"{found.label}: {found.probability:.1%}. {found.method} is in {out}"))

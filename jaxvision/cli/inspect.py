@@ -69,14 +69,4 @@ def _report(dataset: "Dataset", found: "Survey", grid: Path | None) -> list[str]
     lines = [row(list(found.counts), "class")]
     lines += [row([split[name] for split in counts], name) for name in dict.fromkeys(dataset.class_names)]
     lines += [row([sum(split.values()) for split in counts], "(all)"), ""]
-    if found.sizes:
-        widths, heights, _ = zip(*found.sizes, strict=True)
-        common = ", ".join(f"{width} x {height} ({count:,})" for width, height, count in found.sizes[:3])
-        span = f", ...; widths {min(widths)} to {max(widths)}, heights {min(heights)} to {max(heights)}"
-        lines.append(f"Sizes: {common}{span if len(found.sizes) > 3 else ''}")
-    for title, values in (("Mean", found.mean), ("Standard deviation", found.std)):
-        lines.append(f"{title} ({next(iter(found.counts))}): " + " ".join(f"{value:.4f}" for value in values))
-    lines += [f"Missing or broken: {len(found.broken):,}", *(f"  {line}" for line in found.broken)]
-    lines.append(f"Identical images in several splits: {len(found.duplicates):,}")
-    lines += ["  " + " = ".join(f"{name} ({split})" for split, name in group) for group in found.duplicates]
-    return lines + ([f"Sample grid: {grid}"] if grid else [])
+    return lines + found.facts + ([f"Sample grid: {grid}"] if grid else [])

@@ -5,15 +5,19 @@ import atexit
 import gc
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+from jaxvision import __version__
 from jaxvision.cli.process import restart_with_allocator, set_up_process
-from jaxvision.errors import InputError
+from jaxvision.errors import InputError, unknown
 from jaxvision.files import expanded
 from jaxvision.reports.text import printable
 
@@ -46,17 +50,42 @@ def main(argv: Sequence[str] | None = None) -> None:
         epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="COMMAND --help lists its flags")
-    name = parser.parse_args(argv[:1] or ["--help"]).command
-    import tyro  # only now: the lines above may end the process
-
+    parser.add_argument("command", nargs="?", metavar="COMMAND", help="COMMAND --help lists its flags")
+    parser.add_argument("--version", action="version", version=f"jaxvision {__version__}")
+    parser.add_argument("--completion", choices=("bash", "zsh", "fish", "tcsh"), help="print a completion script")
+    asked = parser.parse_args(argv[:1] if argv and not argv[0].startswith("-") else argv or ["--help"])
+    if asked.completion:
+        with short_messages("jaxvision"):
+            _print_completion(asked.completion)
+    if (name := asked.command) not in COMMANDS:
+        parser.error(printable(str(unknown("command", name, COMMANDS))))
     command = import_module(f"jaxvision.cli.{name}")
+    if name != "train":  # which has an answer of its own. The others unwind, and so delete what they half wrote.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with short_messages(f"jaxvision {name}"):
-        flags = tyro.cli(command.Flags, args=argv[1:], prog=f"jaxvision {name}")
+        flags = parse(command, argv[1:], f"jaxvision {name}")
         set_up_process()
         paths = {name: expanded(value) for name, value in vars(flags).items() if isinstance(value, Path)}
         status = command.run(replace(flags, **paths))
     sys.exit(status or 0)
+
+
+def parse(command: ModuleType, arguments: Sequence[str], program: str) -> Any:
+    """The command's flags. One with too many for a screen has a `SHORT_HELP`, and lists them all for --help-all."""
+    if hasattr(command, "SHORT_HELP") and {"-h", "--help"} & {*arguments}:
+        print(command.SHORT_HELP.format(program=program))
+        sys.exit(0)
+    import tyro
+
+    return tyro.cli(command.Flags, args=["--help"] if "--help-all" in arguments else arguments, prog=program)
+
+
+def _print_completion(shell: str) -> None:
+    """tyro writes the script, and exits."""
+    import tyro
+
+    flags = {name: import_module(f"jaxvision.cli.{name}").Flags for name in COMMANDS}
+    tyro.extras.subcommand_cli_from_dict(flags, prog="jaxvision", args=["--tyro-write-completion", shell, "-"])
 
 
 @contextmanager

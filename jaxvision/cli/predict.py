@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import tyro
 
-from jaxvision.cli.weights import WeightsFlags
+from jaxvision.cli.weights import RunningFlags
 from jaxvision.errors import InputError
 from jaxvision.files import refuse_existing
 from jaxvision.reports.text import printable
 
 
 @dataclass(kw_only=True)
-class Flags(WeightsFlags):
+class Flags(RunningFlags):
     """Prints the likeliest classes of each image."""
 
     paths: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="PATH...")]

@@ -8,7 +8,6 @@ from typing import Annotated
 import tyro
 
 from jaxvision.cli.weights import parse_option
-from jaxvision.reports.table import shape_text, table
 
 
 @dataclass
@@ -42,18 +41,4 @@ def run(flags: Flags) -> None:
         from jaxvision.convert.loading import load
 
         summary = summarize(load(flags.model, **options).model)
-    if flags.json:
-        print(json.dumps({"model": flags.model, **asdict(summary)}))
-        return
-    rows = [["stage", "output", "parameters", "FLOPs"], ["input", shape_text(summary.input_shape), "", ""]]
-    for layer in summary.layers:
-        rows.append(
-            [layer.name, shape_text(layer.shape), *(f"{n:,}" if n else "" for n in (layer.parameters, layer.flops))]
-        )
-    print(table([*rows, ["total", "", f"{summary.parameters:,}", f"{summary.flops:,}"]], left=2))
-    print(
-        f"\nIn float32: weights {summary.weight_bytes / 1e6:,.2f} MB, "
-        f"with gradients and Adam's state {(summary.weight_bytes + 12 * summary.parameters) / 1e6:,.2f} MB; "
-        f"stage outputs {summary.activation_bytes / 1e6:,.2f} MB an image.\n"
-        "Shapes have their channels last. FLOPs are for one image's forward pass, at two per multiply-add."
-    )
+    print(json.dumps({"model": flags.model, **asdict(summary)}) if flags.json else summary)

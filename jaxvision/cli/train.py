@@ -10,11 +10,32 @@ from typing import Annotated, Any
 
 import tyro
 
-from jaxvision.cli.main import short_messages
+from jaxvision.cli.main import parse, short_messages
 from jaxvision.cli.process import restart_with_allocator, set_up_process
 from jaxvision.cli.weights import parse_option
 from jaxvision.data.settings import Augment
 from jaxvision.training.config import TrainConfig
+
+SHORT_HELP = """usage: {program} [FLAGS]
+
+Trains an image classifier. Every flag is optional: what you leave open is
+chosen to suit the data, the model and this machine.
+
+  --data D              a folder, table or archive of images, or mnist, cifar10
+  --out FOLDER          where the run goes; by default a new folder in runs/
+  --time SECONDS        plan the best run that takes about this long
+  --weights W           fine-tune a hub id, saved model, run or checkpoint
+  --model NAME          train from scratch; `jaxvision models` has the names
+  --recipe NAME         settings to start from, such as lenet-mnist or a run
+  --epochs N            passes over the training images
+  --batch-size N        images in each step
+  --learning-rate RATE  the schedule's peak
+  --image-size PIXELS   the side of the model's input
+  --freeze STAGE        leave the stages up to this one, or the body, untrained
+  --resume              carry on with the run in --out
+  --sanity-check        run one batch through everything
+
+  --help-all            list every flag"""
 
 
 def _unset(settings: type, names: list[str]) -> Any:
@@ -65,6 +86,6 @@ def script(recipe: str) -> Iterator[TrainConfig]:
     """For a script: the recipe under its command line's flags, in a process that is set up as the command's is."""
     restart_with_allocator()
     with short_messages(Path(sys.argv[0]).name):
-        flags = tyro.cli(Flags, args=["--recipe", recipe, *sys.argv[1:]])
+        flags = parse(sys.modules[__name__], ["--recipe", recipe, *sys.argv[1:]], Path(sys.argv[0]).name)
         set_up_process()
         yield to_config(flags)

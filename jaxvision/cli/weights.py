@@ -118,6 +118,17 @@ class WeightsFlags(SourceFlags):
         return self.load_from(self.weights, new_head=new_head)
 
 
+@dataclass(kw_only=True)
+class RunningFlags(WeightsFlags):
+    """For a command that runs the model over many images."""
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 is quicker on chips that have it, and good to about two digits."""
+
+    def load(self, new_head: "NewHead" = "never") -> "Classifier":
+        return replace(super().load(new_head), dtype=self.dtype)
+
+
 def parse_option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:

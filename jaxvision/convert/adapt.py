@@ -22,7 +22,7 @@ from jaxvision.ported.heads import with_new_head
 from jaxvision.ported.model import Ported
 
 log = logging.getLogger(__name__)
-_NEW_HEAD = "Made a new head for %d classes. It is untrained: fine-tune before you predict."
+_NEW_HEAD = "Made a new head for %d classes. It answers at random until it is trained."
 
 
 def adapt(weights: Weights, changes: dict[str, Any], new_head: bool) -> Weights:

@@ -61,7 +61,7 @@ def finish(weights: Weights, description: Description, request: Request) -> Clas
     weights = adapt(weights, changes, new_head)
     for key in changes.keys() - {*INTERFACE, *RUN_OPTIONS, *REGULARISERS}:
         if (was := getattr(old, key)) != (now := getattr(weights.model, key)):
-            if request.new_head == "never":
+            if request.new_head in ("never", "unused"):
                 raise InputError(f"These weights were made for {key}={was}, not {now}. Leave that option out.")
             log.warning("These weights were made for %s=%s. With %s, they compute something else.", key, was, now)
 

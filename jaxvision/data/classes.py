@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxvision.data.imagenet import wordnet_numbers
 from jaxvision.data.listing import Listing
-from jaxvision.errors import InputError, some
+from jaxvision.errors import InputError, nearest, some
 
 log = logging.getLogger(__name__)
 MAX_CLASSES = 1_000_000
@@ -55,8 +55,8 @@ def number_classes(name: str, listing: Listing, wanted: Sequence[str] | int | No
         )
     else:
         raise InputError(
-            f"{name} has the labels {_quoted(absent)}, which are not among the classes {_quoted(names)}. "
-            "Correct the labels, or give other names with --class-names."
+            f"{name} has the labels {_quoted(absent)}, which are not among the classes {_quoted(names)}."
+            f"{nearest(absent[0], names)} Correct the labels, or give other names with --class-names."
         )
     return names, {split: np.array(table, np.int32)[numbers] for split, numbers in labels.items()}
 
@@ -82,7 +82,8 @@ def _from_text(name: str, listing: Listing, strict: bool) -> Numbered:
     if strict and "train" in texts and (untrained := found - set(texts["train"])):
         raise InputError(
             f"{name} has no training image for the labels {_quoted(sorted(untrained))}, which its other splits use. "
-            f"The training labels are {_quoted(sorted(found - untrained))}. Correct the spelling or add images."
+            f"The training labels are {_quoted(sorted(found - untrained))}."
+            f"{nearest(min(untrained), sorted(found - untrained))} Correct the spelling or add images."
         )
     spellings = Counter(map(str.casefold, found))
     if strict and (alike := sorted(label for label in found if spellings[label.casefold()] > 1 and len(label) > 1)):

@@ -16,6 +16,7 @@ from jaxvision.data.listing import Listing, Pool, RowNumbers
 from jaxvision.data.preprocess import Preprocess
 from jaxvision.errors import InputError, some
 from jaxvision.files import PathLike, atomic
+from jaxvision.reports.notebook import html_table
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
@@ -98,6 +99,11 @@ class Dataset:
             f"{len(self.class_names):,} classes: {some(self.class_names)}",
             *(f"left out, {line}" for line in listing.left_out),
         ]
+
+    def _repr_html_(self) -> str:
+        counts = [np.bincount(split.labels, minlength=len(self.class_names)) for split in self.splits.values()]
+        rows = [[name, *(f"{n:,}" for n in row)] for name, *row in zip(self.class_names, *counts, strict=True)]
+        return html_table([["class", *self.splits], *rows], notes=self.reading)
 
     def without(self, trained: Keys) -> "Dataset":
         """Drops from the validation and test splits every image with one of these digests."""

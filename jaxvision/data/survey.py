@@ -10,6 +10,8 @@ from jaxvision.data.cache import digest
 from jaxvision.data.choose import histogram_statistics
 from jaxvision.data.dataset import Dataset, Split
 from jaxvision.data.decode import BadImage, in_threads, with_image
+from jaxvision.data.sources import Data, open_dataset
+from jaxvision.reports.notebook import html_table
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,36 @@ class Survey:
     std: list[float]
     broken: list[str]
     duplicates: list[list[tuple[str, str]]]  # the split and name of images with the same pixels in several splits
+
+    @property
+    def facts(self) -> list[str]:
+        """All but the counts, as lines of text."""
+        lines = []
+        if self.sizes:
+            widths, heights, _ = zip(*self.sizes, strict=True)
+            common = ", ".join(f"{width} x {height} ({count:,})" for width, height, count in self.sizes[:3])
+            span = f", ...; widths {min(widths)} to {max(widths)}, heights {min(heights)} to {max(heights)}"
+            lines.append(f"Sizes: {common}{span if len(self.sizes) > 3 else ''}")
+        for title, values in (("Mean", self.mean), ("Standard deviation", self.std)):
+            lines.append(f"{title} ({next(iter(self.counts))}): " + " ".join(f"{value:.4f}" for value in values))
+        lines += [f"Missing or broken: {len(self.broken):,}", *(f"  {line}" for line in self.broken)]
+        lines.append(f"Identical images in several splits: {len(self.duplicates):,}")
+        return lines + ["  " + " = ".join(f"{name} ({split})" for split, name in group) for group in self.duplicates]
+
+    def _repr_html_(self) -> str:
+        rows = [[name, f"{sum(counts.values()):,}"] for name, counts in self.counts.items()]
+        return html_table([["split", "usable images"], *rows], notes=[x for x in self.facts if not x.startswith(" ")])
+
+
+def inspect(data: Data) -> Survey:
+    """Decodes every image, and gives the counts, sizes, statistics, broken files and copies that it finds.
+
+    Examples:
+        >>> found = jv.inspect("digits")
+        >>> found.sizes, found.broken
+        ([(8, 8, 1797)], [])
+    """
+    return survey(open_dataset(data))[0]
 
 
 def survey(dataset: Dataset) -> tuple[Survey, Split]:

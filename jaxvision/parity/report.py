@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from jaxvision.reports.notebook import html_table
 from jaxvision.reports.table import shape_text, table
 from jaxvision.reports.text import printable
 
@@ -91,7 +92,8 @@ class Report:
             return [*parted, self.stages[-1].name][0], "which agrees at first but drifts apart in training."
         return None, ""
 
-    def __str__(self) -> str:
+    def _table(self) -> tuple[list[list[str]], int]:
+        """Its rows, and how many columns are text."""
         bounds, renamed = self.bounds, any(stage.name != stage.torch_name for stage in self.stages)
         rows = [["stage", "PyTorch", "shape", "parameters", "float32 ", "float64 ", "gradient "]]
         for stage in self.stages:
@@ -99,16 +101,26 @@ class Report:
             names = stage.name, stage.torch_name
             rows.append([*names, _both(stage.shapes), _both(stage.parameters), *(_mark(*pair) for pair in errors)])
         rows.append(["bound", "", "", "", *(f"{bound:.0e} " for bound in (bounds.float32, *[bounds.float64] * 2))])
-        lines = [table(rows, left=3) if renamed else table([[row[0], *row[2:]] for row in rows], left=2), ""]
+        return (rows, 3) if renamed else ([[row[0], *row[2:]] for row in rows], 2)
+
+    def _findings(self) -> list[str]:
+        bounds, lines = self.bounds, []
         if path := self.trajectory:
             steps = f"{len(path.losses)} steps" if len(path.losses) > 1 else "One step"
             lines.append(
                 f"{steps} of {path.optimizer}: losses within {max(path.losses):.1e}, "
                 f"stages within {max(path.stages.values()):.1e} (bound {bounds.trajectory:.0e})."
             )
-        return "\n".join([*lines, *self.notes, printable(self.verdict)])
+        return [*lines, *self.notes, printable(self.verdict)]
 
-    __repr__ = __str__  # a notebook shows the table
+    def __str__(self) -> str:
+        return "\n".join([table(*self._table()), "", *self._findings()])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        rows, left = self._table()
+        return html_table(rows, left=left, notes=self._findings(), most=40)
 
 
 def _both(pair: tuple[int, int] | tuple[tuple[int, ...], tuple[int, ...]]) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from jaxvision.files import PathLike
-from jaxvision.reports.figure import caption, figure
+from jaxvision.reports.figure import Target, caption, figure
 
 SHOWN = 25  # classes
 Numbers = Int[np.ndarray, " examples"]
@@ -28,7 +27,7 @@ def confusion_counts(labels: Numbers, predictions: Numbers) -> tuple[np.ndarray,
     return classes, table[:-1, : len(classes) + cut]
 
 
-def save_confusion(path: PathLike, labels: Numbers, predictions: Numbers, names: Sequence[str], title: str) -> None:
+def save_confusion(path: Target, labels: Numbers, predictions: Numbers, names: Sequence[str], title: str) -> None:
     """Each cell shows its count, and is shaded by its share of the true class."""
     classes, table = confusion_counts(labels, predictions)
     ticks = [caption(names[number]) for number in classes]

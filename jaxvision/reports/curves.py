@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxvision.files import PathLike
-from jaxvision.reports.figure import figure
+from jaxvision.reports.figure import Target, figure
 
 Rows = Sequence[Mapping[str, float]]
 
 
-def save_curves(path: PathLike, steps: Rows, epochs: Rows, best_epoch: int) -> None:
+def save_curves(path: Target, steps: Rows, epochs: Rows, best_epoch: int) -> None:
     """Training values from `steps` as lines, and validation values from `epochs` as dots. Each row has a "step"."""
     steps = steps or epochs
     with figure(path, 11, 3.4) as drawing:

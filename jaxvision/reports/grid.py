@@ -6,15 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxvision.files import PathLike
-from jaxvision.reports.figure import caption, figure
+from jaxvision.reports.figure import Target, caption, figure
 
 _RED = "#c62828"
 _COLUMNS = 8
 
 
 def save_grid(
-    path: PathLike,
+    path: Target,
     images: UInt8[np.ndarray, "n height width channels"],
     titles: Sequence[str],
     wrong: Sequence[bool] | np.ndarray | None = None,

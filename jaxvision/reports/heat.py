@@ -3,12 +3,11 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxvision.files import PathLike
-from jaxvision.reports.figure import caption, figure
+from jaxvision.reports.figure import Target, caption, figure
 
 
 def save_heat_map(
-    path: PathLike, image: Float[np.ndarray, "h w c"], heat: Float[np.ndarray, "rows columns"], titles: tuple[str, str]
+    path: Target, image: Float[np.ndarray, "h w c"], heat: Float[np.ndarray, "rows columns"], titles: tuple[str, str]
 ) -> None:
     """Both have values from 0 to 1. The heat map is stretched over the image."""
     image = image if image.shape[-1] == 3 else image.mean(-1, keepdims=True).repeat(3, -1)

@@ -2,25 +2,31 @@
 
 import sys
 import time
-from typing import Self
+from importlib import import_module
+from typing import Any, Self
+
+from jaxvision.reports.notebook import escaped
 
 BAR_WIDTH = 16
 LOG_SECONDS = 30  # between lines, where there is no screen to redraw
 
 
 class Progress:
-    """One status line on standard error, redrawn after a carriage return: notebooks do that without any widget."""
+    """One status line on standard error, which a terminal redraws. In a notebook it is a bar under the cell."""
 
     def __init__(self, total: int, unit: str = "step", *, quiet: bool = False) -> None:
         self.total, self.unit, self.quiet = total, unit, quiet
-        self.live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+        self.in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
         self.drawn, self.logged = 0, time.monotonic()
+        self.bar: Any = None  # the notebook's handle
 
     def update(self, done: int, seconds_left: float, status: str) -> None:
         """Shows that `done` units are over."""
         minutes, seconds = divmod(round(seconds_left), 60)
         text = f"{done}/{self.total}  {status}  {minutes}:{seconds:02} left"
-        if self.live:
+        if self.in_notebook:
+            self._show(f'<progress value="{done}" max="{self.total}"></progress> {escaped(text)}')
+        elif sys.stderr.isatty():
             filled = BAR_WIDTH * done // self.total
             self._draw(f"[{'#' * filled:.<{BAR_WIDTH}}] {text}")
         elif time.monotonic() - self.logged > LOG_SECONDS:
@@ -34,11 +40,14 @@ class Progress:
     def say(self, line: str) -> None:
         """Writes a line that stays."""
         self.logged = time.monotonic()
-        self.clear()
+        self._draw("")
         self._write(line + "\n")
 
-    def clear(self) -> None:
-        self._draw("")
+    def _show(self, html: str) -> None:
+        if self.bar:
+            self.bar.update({"text/html": html}, raw=True)
+        elif html and not self.quiet:
+            self.bar = import_module("IPython.display").display({"text/html": html}, raw=True, display_id=True)
 
     def _draw(self, text: str) -> None:
         if text or self.drawn:
@@ -48,7 +57,7 @@ class Progress:
     def _write(self, text: str) -> None:
         if not self.quiet:
             try:
-                print(text, end="", file=sys.stderr, flush=True)
+                print(text, end="", file=sys.stdout if self.in_notebook else sys.stderr, flush=True)
             except OSError:  # a closed pipe or a lost terminal is no reason to lose the run
                 self.quiet = True
 
@@ -56,4 +65,5 @@ class Progress:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.clear()
+        self._draw("")
+        self._show("")

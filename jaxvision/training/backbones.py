@@ -117,7 +117,7 @@ def choose(config: TrainConfig, images: Images, others: int, machine: Machine) -
     if asked or (asked != 0 and trainable and (is_small or trainable[-1] == ladder[-1])):
         backbone = trainable[-1] if trainable else usual
         return Choice(backbone, "whole", max(n for n in range(1, 6) if n == 1 or whole(backbone, n) <= tuning), reason)
-    frozen = [x for x in ladder if probe(x) <= 0.7 * tuning]
+    frozen = [x for x in ladder if probe(x) <= 0.85 * tuning]
     if config.time and asked != 0 and frozen and seconds > 4 * machine.tuning:
         return Choice(frozen[-1], "top", 1, reason)
     return Choice([ladder[0], *(x for x in ladder if probe(x) <= seconds)][-1], "head", 0, reason)

@@ -1,9 +1,8 @@
-"""Scoring a model on a split: every example exactly once, in true float32."""
+"""Scoring a model on a split: every example exactly once."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxvision.backend import compile_aside, explain_memory, inference_batch_siz
 from jaxvision.classifier import Classifier, class_logits, forward_function
 from jaxvision.data.batches import evaluation_batches
 from jaxvision.data.cache import Rows
-from jaxvision.data.dataset import Dataset, read_membership
+from jaxvision.data.dataset import Dataset, Split, read_membership
 from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError, not_finite
 from jaxvision.models.stages import Variables
@@ -50,13 +49,11 @@ class Sweep:
     ) -> None:
         """`counts` are the splits' lengths, `row` and `dtype` describe an image, and `side` is the model's input's."""
         self.devices, self.programs = devices, {}
+        self.pace: float | None = None  # seconds for each example, in the latest sweep
         self.sizes = {n: devices.count * inference_batch_size(-(-n // devices.count), side) for n in counts}
         for size in set(self.sizes.values()):
-            self.programs[size] = compile_aside(lower_sweep(function, devices, variables, (size, *row), dtype))
-
-    def wait(self) -> None:
-        """Returns once its programs are compiled."""
-        wait(self.programs.values())
+            lowered = lower_sweep(backend.in_chunks(function, side), devices, variables, (size, *row), dtype)
+            self.programs[size] = compile_aside(lowered)
 
     def __call__(self, variables: Variables, images: Rows, labels: Int[np.ndarray, " n"]) -> PyTree:
         """The function's per-example results, on the host."""
@@ -69,7 +66,20 @@ class Sweep:
                 if len(results) > 2:  # the host runs ahead of the device by no more than this
                     results[-3] = jax.device_get(results[-3])
                     progress.count((len(results) - 2) * size, time.monotonic() - start)
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *jax.device_get(results))
+        results = jax.device_get(results)
+        self.pace = (time.monotonic() - start) / len(labels)
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(labels)], *results)
+
+
+def sweep_once(
+    function: Callable[..., PyTree], devices: Devices, variables: Variables, rows: Rows, labels: np.ndarray, side: int
+) -> PyTree:
+    """The results of a `Sweep` of these rows alone, which must be finite."""
+    sweep = Sweep(function, devices, variables, [len(rows)], rows.shape[1:], rows.dtype, side)
+    results = sweep(variables, rows, labels)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results)):
+        raise not_finite()
+    return results
 
 
 def lower_sweep(
@@ -78,6 +88,11 @@ def lower_sweep(
     """A sweep's program, for batches of images of this shape and dtype."""
     batch = devices.like(shape, dtype, devices.split), devices.like(shape[:1], np.int32, devices.split)
     return backend.jit(function, out_shardings=devices.replicated).lower(variables, *batch)
+
+
+def outputs(forward: Forward) -> Callable[[Variables, Array, Array], Array]:
+    """The step that needs no labels."""
+    return lambda variables, images, _: forward(variables, images)
 
 
 def judge(forward: Forward) -> Callable[[Variables, Array, Array], tuple[Array, Array, Array]]:
@@ -149,13 +164,16 @@ def open_for_evaluation(
 
 def evaluate_split(classifier: Classifier, data: Dataset, name: str, flip: bool = False) -> Scores:
     """Scores a split whose labels are already the classifier's class numbers."""
-    preprocess, split, devices = classifier.require_preprocess(), data.splits[name], Devices(jax.local_devices())
-    step = judge(forward_function(classifier.model, "__call__", preprocess, flip))
+    split = data.splits[name]
+    return Scores(name, data.class_names, split.labels, *over_split(classifier, split, judge, flip=flip))
+
+
+def over_split(
+    classifier: Classifier, split: Split, step: Callable[[Forward], Any], method: str = "__call__", flip: bool = False
+) -> PyTree:
+    """Each image's results from the `step` that is made of one of the model's methods."""
+    preprocess, devices = classifier.require_preprocess(), Devices(jax.local_devices())
+    function = step(forward_function(classifier.model, method, preprocess, flip, classifier.dtype))
     with explain_memory("Close other programs, or use a device with more."):
         variables, images = devices.put(classifier.variables), split.images(preprocess)
-        sweep = Sweep(step, devices, variables, [len(images)], images.shape[1:], np.uint8, preprocess.size)
-        results = sweep(variables, images, split.labels)
-    scores = Scores(name, data.class_names, split.labels, *results)
-    if not np.isfinite(scores.loss):
-        raise not_finite()
-    return scores
+        return sweep_once(function, devices, variables, images, split.labels, preprocess.size)

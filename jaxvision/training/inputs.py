@@ -19,7 +19,7 @@ from jaxvision.data.cache import Rows
 from jaxvision.data.settings import Augment
 from jaxvision.models.stages import Variables, stage_shapes
 from jaxvision.training.devices import Devices
-from jaxvision.training.evaluation import Sweep
+from jaxvision.training.evaluation import Sweep, outputs
 from jaxvision.training.freezing import up_to
 from jaxvision.training.plan import Plan
 
@@ -70,7 +70,7 @@ def with_features(inputs: Inputs, plan: Plan, devices: Devices, variables: Varia
         images = {name: rows for name, rows in inputs.splits.items() if kinds[name] == preprocess}
         front = up_to(plan.model, inputs.cut, forward_function(plan.model, "__call__", preprocess))
         counts, row = map(len, images.values()), next(iter(images.values())).shape[1:]
-        sweep = Sweep(lambda v, x, _, f=front: f(v, x), devices, variables, counts, row, np.uint8, preprocess.size)
+        sweep = Sweep(outputs(front), devices, variables, counts, row, np.uint8, preprocess.size)
         features |= {name: sweep(variables, rows, plan.data.split(name).labels) for name, rows in images.items()}
     return replace(inputs, splits=features)
 

@@ -5,19 +5,20 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxvision.classifier import forward_function
-from jaxvision.errors import InputError, not_finite
+from jaxvision.errors import InputError
 from jaxvision.training.backbones import FIT_IMAGES
-from jaxvision.training.evaluation import Sweep
+from jaxvision.training.evaluation import outputs, sweep_once
 from jaxvision.training.freezing import After
 from jaxvision.training.head import fit_head
 from jaxvision.training.inputs import Inputs, feeding
-from jaxvision.training.measuring import Clock, agreed, seconds_of
+from jaxvision.training.measuring import Clock, agreed
 from jaxvision.training.optimizers import restart_average
 from jaxvision.training.plan import Plan
 from jaxvision.training.progression import Run, RunState, score, take_steps, validation
@@ -42,10 +43,7 @@ def with_fitted_head(run: Run, state: RunState, inputs: Inputs) -> RunState:
     else:
         features = forward_function(plan.model, "features", plan.preprocess)  # type: ignore[assignment]
         rows = train.select(chosen.rows).images(plan.preprocess)  # type: ignore[assignment]
-    form = rows.shape[1:], rows.dtype, plan.preprocess.size
-    sweep = Sweep(lambda variables, x, _: features(variables, x), run.devices, state.variables, [len(rows)], *form)
-    if not np.isfinite(found := sweep(state.variables, rows, chosen.labels)).all():
-        raise not_finite()
+    found = sweep_once(outputs(features), run.devices, state.variables, rows, chosen.labels, plan.preprocess.size)
     head = fit_head(found, chosen.labels, classes, plan.class_weights)
 
     fitted = run.devices.put({"kernel": np.float32(head.kernel), "bias": np.float32(head.bias)})
@@ -66,8 +64,10 @@ def within_time(run: Run, state: RunState, inputs: Inputs, clock: Clock) -> Plan
     pace = _pace(run, state, inputs)
     scoring = pace / config.batch_size / 3  # an image
     if "val" in held_out:
-        run.programs.score.wait()  # type: ignore[union-attr]
-        scoring = agreed(seconds_of(lambda: score(run, "val", state.variables).losses)) / held_out["val"]
+        sweep: Any = run.programs.score
+        if sweep.pace is None:  # unless the head was fitted, and then scored
+            score(run, "val", state.variables)
+        scoring = agreed(sweep.pace)
     saving = sum(x.nbytes for x in jax.tree.leaves(state.train)) / SAVED_BYTES
     each_epoch = scoring * held_out.get("val", 0) + saving / 3
     others = clock.seconds + scoring * held_out.get("test", 0) + 2 * saving + each_epoch + 1 + config.plots
@@ -78,7 +78,8 @@ def within_time(run: Run, state: RunState, inputs: Inputs, clock: Clock) -> Plan
     if steps > (most := MOST_EPOCHS[bool(config.weights or plan.from_classifier)] * plan.epoch_steps):
         log.info("It will end early, since more passes over these images would gain nothing.")
     steps = min(steps, most) if steps >= least else 0
-    return replace(plan, config=replace(config, epochs=math.ceil(steps / plan.epoch_steps), max_steps=steps))
+    config = replace(config, epochs=math.ceil(steps / plan.epoch_steps), max_steps=steps)
+    return replace(plan, config=config, is_untimed=False)
 
 
 def _pace(run: Run, state: RunState, inputs: Inputs) -> float:

@@ -40,7 +40,7 @@ from jaxvision.training.subsets import announce, limited, look_at, open_for_trai
 
 log = logging.getLogger(__name__)
 NO_EPOCHS = "--epochs must be at least 1, unless --fit-head is all that the run does."
-UNTIMED = 2**30  # steps, until they are timed
+UNTIMED = 2**30  # steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,7 @@ class Plan:
     fingerprint: str  # of the data with them
     trained: Keys  # the training images, and those of the runs that the first weights came from
     from_classifier: bool  # the first weights were in memory, so `config` does not lead to them
+    is_untimed: bool = False  # its count of steps is still to be measured, and is `UNTIMED` until then
 
     def __post_init__(self) -> None:
         config, classes = self.config, len(self.data.class_names)
@@ -88,11 +89,6 @@ class Plan:
     @cached_property
     def stages(self) -> Stages:
         return divide(self.model, self.config)
-
-    @property
-    def is_untimed(self) -> bool:
-        """Whether the count of steps is still to be measured."""
-        return bool(self.config.time) and self.config.epochs == UNTIMED // self.epoch_steps
 
     def optimizer(self, steps: ArrayLike = 1) -> optax.GradientTransformation:
         """Under `time` the schedule stretches to `steps`, so that one program serves before and after the timing."""
@@ -185,13 +181,13 @@ def new_plan(
         config = replace(config, normalize="data")
     resolved = resolve(config, model, size, images, pretrained is not None)
     data = _for_sanity(resolved, data)
-    if config.time and config.epochs is None and not config.sanity_check:
+    if is_untimed := bool(config.time and config.epochs is None and not config.sanity_check):
         resolved = replace(resolved, epochs=UNTIMED // steps_per_epoch(len(data.split("train")), resolved.batch_size))
     transport = _preprocess(resolved, data, size, channels, known)
     refuse_blank(data, canvas(resolved.augment, transport))
     preprocess = transport.in_one_step() if _is_in_timm(model) else transport
     kept = _kept(data, pretrained.membership if pretrained else None)
-    plan = Plan(resolved, model, preprocess, transport, *kept, isinstance(start, Classifier))
+    plan = Plan(resolved, model, preprocess, transport, *kept, isinstance(start, Classifier), is_untimed)
     return plan, pretrained.variables if pretrained else None
 
 

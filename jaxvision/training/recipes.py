@@ -5,10 +5,9 @@ from jaxvision.files import expanded
 from jaxvision.store.json_fields import field, read_json
 from jaxvision.training.config import TrainConfig
 
-# Times are for the whole command on 2 CPU cores, Zen 5 unless noted. docs/training.md has the method and the data.
+# docs/training.md has their accuracies.
 RECIPES = {
     # jaxvision train --recipe lenet-mnist
-    # Test accuracy 99.50% over three seeds, in 27 s.
     "lenet-mnist": TrainConfig(
         model="lenet5",
         data="mnist",
@@ -19,7 +18,6 @@ RECIPES = {
         augment={"shift": 2, "rotate": 10},
     ),
     # jaxvision train --recipe alexnet-mnist
-    # Test accuracy 99.52%, in 11 minutes.
     "alexnet-mnist": TrainConfig(
         model="alexnet",
         data="mnist",
@@ -31,7 +29,6 @@ RECIPES = {
         clip=1.0,
     ),
     # jaxvision train --recipe vgg16-finetune --data FOLDER
-    # Test accuracy 78.2% from 1,000 images of cifar10-5k at 96 pixels, in 12 minutes (Zen 3).
     "vgg16-finetune": TrainConfig(
         weights="timm/vgg16.tv_in1k",
         interpolation="bicubic",  # keeps small images sharper than the weights' own bilinear filter does
@@ -44,7 +41,6 @@ RECIPES = {
         augment={"shift": 4, "brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "erase": 0.25},
     ),
     # jaxvision train --recipe vit-stl10
-    # Test accuracy 69.3% on cifar10-5k, in 13 minutes. On STL-10 it is unmeasured.
     "vit-stl10": TrainConfig(
         model="vit_compact",
         data="stl10",
@@ -58,7 +54,6 @@ RECIPES = {
         augment={"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "mixup": 0.4, "cutmix": 1.0},
     ),
     # jaxvision train --recipe vit-stl10-finetune
-    # With --epochs 1, 90.65% on cifar10-5k, in 5 minutes (Zen 3). Three epochs and STL-10 are unmeasured.
     "vit-stl10-finetune": TrainConfig(
         weights="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         data="stl10",

@@ -19,6 +19,7 @@ from jaxvision.data.sources import Data
 from jaxvision.errors import InputError
 from jaxvision.files import expanded, is_run_folder
 from jaxvision.models.stages import Variables
+from jaxvision.reports.notebook import html_table
 from jaxvision.reports.text import printable
 from jaxvision.store import run_folder
 from jaxvision.store.checkpoints import Checkpoints, quiet_absl
@@ -62,6 +63,15 @@ class TrainResult:
     def __str__(self) -> str:
         where = f"The weights of epoch {self.best_epoch} are in {printable(str(self.folder))}"
         return f"{headline(self.scores)}\n{where}" if self.scores else where
+
+    def _repr_html_(self) -> str:
+        """A few epochs from all over the run."""
+        forms = {"epoch": "", "loss": ".4f", "accuracy": ".2%", "val_loss": ".4f", "val_accuracy": ".2%"}
+        keys = [key for key in forms if key in self.history[0]]
+        shown = sorted({self.best_epoch - 1, *np.linspace(0, len(self.history) - 1, 6).astype(int).tolist()})
+        rows = [[format(self.history[n][key], forms[key]) for key in keys] for n in shown]
+        notes = [f"Model: {_model_name(self.config, self.classifier.model)}"]
+        return html_table([[key.replace("_", " ") for key in keys], *rows], notes=notes + str(self).splitlines())
 
 
 def train(
@@ -190,9 +200,13 @@ def _default_folder(config: TrainConfig, model: Start, data: Data | None) -> Pat
     )
 
 
+def _model_name(config: Resolved, model: Any) -> str:
+    return config.weights or config.model or getattr(model, "title", type(model).__name__)
+
+
 def _announce_model(plan: Plan, devices: Devices) -> None:
     if leads():
-        name = plan.config.weights or plan.config.model or type(plan.model).__name__
+        name = _model_name(plan.config, plan.model)
         log.info("Model: %s at %d pixels, %s on %s", name, plan.preprocess.size, plan.config.dtype, devices)
 
 

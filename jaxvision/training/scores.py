@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxvision.reports.notebook import html_table
 from jaxvision.reports.text import printable
 
 LISTED = 30  # classes in a printed report
@@ -39,6 +40,14 @@ class Scores:
 
     def __str__(self) -> str:
         return headline(self.to_json())
+
+    def _repr_html_(self) -> str:
+        """The weakest classes come first."""
+        rows = [
+            [row["label"], *(f"{row[key]:.3f}" for key in ("precision", "recall", "f1")), f"{row['examples']:,}"]
+            for row in sorted(self.per_class(), key=lambda row: (not row["examples"], row["f1"]))
+        ]
+        return html_table([["class", "precision", "recall", "F1", "images"], *rows], notes=str(self).splitlines())
 
     def per_class(self) -> list[dict[str, Any]]:
         """Precision, recall and F1 of each class that occurs or is predicted. An undefined score counts as 0."""

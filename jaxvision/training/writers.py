@@ -30,7 +30,7 @@ class Writers:
         epoch_ended = bool(journal.epochs) and journal.epochs[-1]["step"] == journal.step
         if epoch_ended:
             self._end_epoch(state)
-        else:
+        if 0 < journal.step < plan.steps:
             status = f"loss {state.loss:.3f}  {plan.config.batch_size / state.pace:,.0f} images/s"
             self.progress.update(journal.step, (plan.steps - journal.step) * state.pace, status)
         self.logs.catch_up(journal)

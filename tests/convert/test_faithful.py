@@ -125,7 +125,7 @@ def test_a_bare_file_needs_a_name_and_the_proposed_flags_work(cli, tmp_path, nam
     flags = re.sub(r"(\w+)=\.\.\.", lambda asked: f"{asked[1]}={NARROW[name][asked[1]]}", flags)
     assert cli("convert", file, tmp_path / "out", *shlex.split(flags)).returncode == 0
     advised = set(re.findall(r"--[a-z-]+", cli("train", "--weights", file, "--out", tmp_path / "run").stderr))
-    assert "--model" in advised and advised <= set(re.findall(r"--[a-z-]+", cli("train", "--help").stdout))
+    assert "--model" in advised and advised <= set(re.findall(r"--[a-z-]+", cli("train", "--help-all").stdout))
 
 
 @pytest.mark.parametrize(

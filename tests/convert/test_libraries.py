@@ -12,10 +12,10 @@ from PIL import Image
 import jaxvision as jv
 from jaxvision.convert.exporting import save_timm
 from jaxvision.convert.families import CONVERTERS
-from jaxvision.convert.families.vit import resample_positions
 from jaxvision.convert.state_dicts import to_variables, torch_shapes
 from jaxvision.data.decode import load_images
 from jaxvision.data.imagenet import imagenet_names
+from jaxvision.models.vit import resample_positions
 from tests.convert.samples import error, identical, narrow, random_state
 
 torch = pytest.importorskip("torch")

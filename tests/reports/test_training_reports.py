@@ -2,6 +2,7 @@
 
 import io
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,9 +53,9 @@ def test_curves_of_one_step_without_validation(tmp_path):
     assert np.asarray(Image.open(tmp_path / "curves.png")).std() > 0
 
 
-@pytest.mark.parametrize(("module", "redrawn"), [("ipykernel.iostream", True), ("io", False)])
-def test_a_notebook_gets_a_bar_and_a_log_plain_lines(monkeypatch, module, redrawn):
-    stream = type("OutStream", (io.StringIO,), {"__module__": module})()
+@pytest.mark.parametrize("redrawn", [True, False])
+def test_a_terminal_gets_a_bar_and_a_log_plain_lines(monkeypatch, redrawn):
+    stream = type("Stream", (io.StringIO,), {"isatty": lambda self: redrawn})()
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(progress, "LOG_SECONDS", -1)
     with progress.Progress(10) as bar:
@@ -63,3 +64,14 @@ def test_a_notebook_gets_a_bar_and_a_log_plain_lines(monkeypatch, module, redraw
     text = stream.getvalue()
     assert "5/10  loss 1  1:05 left" in text and text.endswith("epoch 1\n") and "\x1b" not in text
     assert ("\r[########........]" in text, text.count("\n")) == (redrawn, 1 if redrawn else 2)
+
+
+def test_a_notebook_gets_one_bar_that_moves_and_then_goes(monkeypatch):
+    shown = []
+    handle = SimpleNamespace(update=lambda data, raw: shown.append(data["text/html"]))
+    monkeypatch.setattr("IPython.display.display", lambda data, **_: handle.update(data, True) or handle)
+    monkeypatch.setattr(sys, "stderr", type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})())
+    with progress.Progress(10) as bar:
+        bar.update(5, 65, "loss 1")
+        bar.update(6, 50, "loss 1")
+    assert [html[:19] for html in shown] == ['<progress value="5"', '<progress value="6"', ""]

@@ -32,7 +32,7 @@ def chosen(images, machine=LAPTOP, **settings):
 def test_the_choice_follows_the_images_the_time_and_the_machine():
     assert chosen(PHOTOS) == (True, "small", 140, "head")
     assert chosen(replace(PHOTOS, count=100)) == (True, "base", 168, "head")
-    assert chosen(PHOTOS, time=120) == (True, "base", 168, "top")
+    assert chosen(PHOTOS, time=120) == (True, "base", 196, "top")
     assert chosen(PHOTOS, CARD) == (True, "base", 224, "whole")
     assert chosen(THUMBNAILS) == (False, "small", 144, "whole")
     assert chosen(THUMBNAILS, time=30) == (False, "small", 80, "head")
@@ -110,7 +110,7 @@ def one_second_a_step(monkeypatch):
     """And no time for anything else."""
     monkeypatch.setattr(measuring.Clock, "seconds", 0.0)
     monkeypatch.setattr(opening, "_pace", lambda *_: 1.0)
-    monkeypatch.setattr(opening, "seconds_of", lambda _: 0.0)
+    monkeypatch.setattr(opening, "agreed", lambda _: 0.0)  # scoring takes no time
 
 
 def test_a_timed_run_is_recorded_and_repeats_on_a_machine_of_any_speed(fit, outcome, one_second_a_step, monkeypatch):
