@@ -8,6 +8,9 @@ GPU_PYTHON = $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 IS_RIGHT = $(shell $(1) -c 'import sys; print(*sys.version_info[:2], sep=".")' 2>/dev/null | grep -Fx $(VERSION))
 
+# Packages are installed without bytecode, so the first import must be free to write it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test test-more test-all lint gpu-compile gpu-check
 
 quickstart: $(VENV)/has-base
