@@ -100,7 +100,10 @@ def _window_mean(x: Float[Array, "batch h w c"], windows: Windows) -> Float[Arra
 
 
 def _mean_backward(windows: Windows, _: None, g: Array) -> tuple[Array]:
-    g = repeat(g / windows.size**2, "b h w c -> b (h i) (w j) c", i=windows.size, j=windows.size)
+    g = g / windows.size**2
+    if platform() == "cpu" and g.shape[-1] >= FEW_CHANNELS:  # a gather copies whole pixels
+        return (take(fence(g), next(windows.covers())[1]),)
+    g = repeat(g, "b h w c -> b (h i) (w j) c", i=windows.size, j=windows.size)
     return (jnp.pad(g, [(0, 0), *[(0, length % windows.size) for length in windows.image], (0, 0)]),)
 
 

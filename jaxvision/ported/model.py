@@ -134,6 +134,12 @@ def _take_steps(
         step = model.program.steps[number]
         switch = moves_statistics if step.word == "batch_norm" else train
         call = step.mapped(partial(_read, values, train=switch))
+        if number - 1 in model.program.activated_norms:
+            values[number] = values[number - 1]
+            continue
+        if number in model.program.activated_norms:
+            activation = WORDS[model.program.steps[number + 1].word].function
+            call = replace(call, options={**call.options, "activation": activation})
         result = _call(_on_first_token(call) if number in shortened else call, model)
         if step.word == "batch_norm":
             result, *moved = result

@@ -1,12 +1,15 @@
 """A model as data: named tensors, and a straight line of steps that each call one word of the vocabulary."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 _BY_TOKEN = ("dense", "layer_norm", "add", "multiply", "gelu", "nn.gelu", "relu", "dropout", "drop_path")
+_ACTIVATIONS = ("relu", "nn.relu6", "nn.silu", "nn.hard_swish")
 _FIRST = slice(None), 0
 COLLECTIONS = ("params", "batch_stats", "buffers", "unused")
 
@@ -108,6 +111,17 @@ class Program:
             elif step.word != "index" or step.args[1:] not in (_FIRST, (*_FIRST, slice(None))):
                 whole |= {ref.step for ref in step.operands(Ref)}
         return frozenset(found)
+
+    @cached_property
+    def activated_norms(self) -> frozenset[int]:
+        """The BatchNorms whose result only the next step reads, where that is an activation of the same stage."""
+        readers = Counter(ref.step for step in self.steps for ref in step.operands(Ref))
+        return frozenset(
+            number
+            for number, (norm, after) in enumerate(pairwise(self.steps))
+            if norm.word == "batch_norm" and readers[number] == 1 and number not in self.stages.values()
+            if after.word in _ACTIVATIONS and after.args == (Ref(number),) and not after.options
+        )
 
     @cached_property
     def _text(self) -> str:

@@ -169,11 +169,11 @@ def test_max_pool_sends_ties_where_lax_does(height, width, channels, size, strid
 
 
 @few
-@given(sides, sides, st.integers(1, 3))
-def test_avg_pool(height, width, size):
+@given(sides, sides, st.integers(1, 3), st.sampled_from([3, 32]))
+def test_avg_pool(height, width, size, channels):
     assume(min(height, width) >= size)
     pool = partial(avg_pool, size=size)
-    assert max(errors(pool, as_form(False, pool), normal(2, height, width, 3))) < 1e-12
+    assert max(errors(pool, as_form(False, pool), normal(2, height, width, channels))) < 1e-12
 
 
 def test_activations():

@@ -74,6 +74,21 @@ def test_a_convolutional_net_keeps_its_paths_and_has_no_transposes(resnet):
         classifier(np.zeros((1, 20, 20, 3), np.float32))
 
 
+def test_a_norm_takes_its_activation_along_unless_something_else_reads_it():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.alone, self.shared = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+
+        def forward(self, x):
+            y = self.shared(F.silu(self.alone(x)))
+            return F.relu(y) + y + x
+
+    program = jv.port(Twice(), SMALL)[0].program  # which proves its outputs and gradients
+    assert [program.steps[number + 1].word for number in program.activated_norms] == ["nn.silu"]
+    assert not program.untrainable
+
+
 def test_a_dense_model_gives_its_tree_with_channels_last(trained):
     module, images = trained(stand_ins.UNet()).eval(), torch.randn(5, 3, 8, 12)
     model, variables = jv.port(module, images[:1])
