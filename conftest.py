@@ -10,6 +10,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxvision.files import TRACED
 from tests import tiers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -54,6 +55,7 @@ def cli(capsys, monkeypatch):
             main.main([str(arg) for arg in args])
         return subprocess.CompletedProcess(args, stop.value.code or 0, *capsys.readouterr())
 
+    monkeypatch.setenv(TRACED, os.environ.get(TRACED, ""))  # or later tests, which patch code, would read traces
     log = logging.getLogger("jaxvision")
     for setting in ("handlers", "propagate"):
         monkeypatch.setattr(log, setting, getattr(log, setting))

@@ -15,9 +15,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
@@ -38,6 +40,10 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     },
     # cuBLAS was as fast on an H100, and needs no search among generated kernels.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
+# Leaves matrix products to Eigen, whose kernels are the quicker ones on x86 chips without AVX-512.
+EIGEN_PRODUCTS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 }
 # Hosts would share out the tuning of kernels, and wait a day for one that found the program in its own cache.
 SEVERAL_HOSTS = {"xla_gpu_shard_autotuning": False}
@@ -116,9 +122,22 @@ def row_major(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
     return x if platform() == "cpu" else _in_order(x)
 
 
-def jit(function: Callable[..., Any], **settings: Any) -> Any:
-    """`jax.jit` with tuned compiler options. JAX takes those only for an outermost program."""
-    return jax.jit(function, compiler_options=compiler_options(), **settings)
+def jit(function: Callable[..., Any], *, single_rows: bool = True, **settings: Any) -> Any:
+    """`jax.jit` with tuned compiler options. JAX takes those only for an outermost program.
+
+    `single_rows` says that it may ask XLA to multiply one row by a matrix, which is slow beside Eigen. Our own
+    lowerings never do.
+    """
+    narrow = "X86_V4" in np.show_config(mode="dicts")["SIMD Extensions"].get("not found", ())
+    products = EIGEN_PRODUCTS if narrow and not single_rows and platform() == "cpu" else {}
+    return jax.jit(function, compiler_options=compiler_options(**products), **settings)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or the like."""
+    with jax.core.eval_context():
+        outermost = get_opaque_trace_state()
+    return get_opaque_trace_state() != outermost
 
 
 def compiler_options(**more: Any) -> dict[str, Any]:

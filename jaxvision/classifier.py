@@ -22,12 +22,14 @@ from jaxvision.errors import InputError, not_finite, some, unknown
 from jaxvision.files import PathLike, expanded, refuse_existing
 from jaxvision.models import FAMILIES, describe
 from jaxvision.models.modes import mode
-from jaxvision.models.network import Network
+from jaxvision.models.network import RUN_OPTIONS, Network
 from jaxvision.models.stages import Variables
+from jaxvision.ported.model import Ported
 from jaxvision.reports.notebook import html_table
 from jaxvision.reports.progress import Progress
 from jaxvision.reports.table import shape_text
 from jaxvision.store.saved_model import carry_membership, make_config, write_model
+from jaxvision.traces import kept
 
 Pictures = Picture | Iterable[Picture]
 Precision = Literal["float32", "bfloat16"]
@@ -194,10 +196,7 @@ class Classifier:
             one = jax.ShapeDtypeStruct((1, *images.shape[1:]), images.dtype)
             result = jax.eval_shape(partial(self._apply, method), one)
             return jnp.zeros((0, *result.shape[1:]), result.dtype)
-        # Inside a caller's `jit` even constant images become a tracer here.
-        inputs = self.variables, jax.device_put(images)
-        nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
-        return self._compiled(method, None, nested, False)(*inputs)
+        return self._compiled(method, None, backend.is_tracing(), False)(self.variables, images)
 
     def _repr_html_(self) -> str:
         model, preprocess, names = self.model, self.preprocess, self.class_names
@@ -260,13 +259,23 @@ def forward_function(
     return forward
 
 
+def identity(model: nn.Module, preprocess: Preprocess | None) -> Any:
+    """All that a trace of these depends on, for `traces.kept`. A user's module has code that we cannot see."""
+    if type(model) not in (*FAMILIES, Ported):
+        return None
+    return make_config(model, preprocess, None), [getattr(model, option) for option in RUN_OPTIONS]
+
+
 def _program(
     model: nn.Module, dtype: Precision, method: str, preprocess: Preprocess | None, nested: bool, flip: bool
 ) -> Any:
     forward = forward_function(model, method, preprocess, flip, dtype)
     if nested:  # only an outermost program may have compiler options
         return jax.jit(forward)
-    return backend.jit(backend.in_chunks(forward, model.image_size) if isinstance(model, Network) else forward)
+    forward = kept(forward, preprocess and identity(model, preprocess), "predict", method, flip, dtype)
+    if not isinstance(model, Network):
+        return backend.jit(forward)
+    return backend.jit(backend.in_chunks(forward, model.image_size), single_rows=not model.fast)
 
 
 _shared_program = lru_cache(maxsize=32)(_program)

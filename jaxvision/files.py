@@ -13,6 +13,7 @@ from platformdirs import user_cache_path
 from jaxvision.errors import InputError
 
 PathLike = str | os.PathLike[str]
+TRACED = "JAXVISION_TRACED"  # the variable by which the command names its folder of traced programs
 # Endings that promise a format.
 _FORMATS = (
     *(".onnx", ".ort", ".tflite", ".pb", ".h5", ".hdf5", ".keras", ".mlmodel", ".mlpackage", ".engine", ".trt"),

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxvision import backend
+from jaxvision.layers import init
 
 
 @pytest.fixture
@@ -88,3 +89,19 @@ def test_chunks_change_no_result_and_keep_the_order(count, side):
 
     args = np.float32(2), np.arange(3.0 * count, dtype=np.float32).reshape(count, 3), np.arange(count)
     jax.tree.map(np.testing.assert_array_equal, jax.jit(backend.in_chunks(function, side))(*args), function(*args))
+
+
+def test_the_key_for_initial_weights_draws_what_philox_does():
+    def draws(key):
+        first, second = jax.random.split(jax.random.fold_in(key, 7))
+        return jax.random.normal(first, (3, 5)), jax.random.uniform(second, (4,))
+
+    expected = jax.jit(lambda seed: draws(jax.random.key(seed, impl="philox4x32")))(3)
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(lambda seed: draws(init.key(seed)))(3), expected)
+
+
+def test_tracing_is_noticed_even_where_no_argument_is_traced():
+    seen = []
+    for transform in (lambda f: f, jax.jit, jax.grad, jax.vmap):
+        transform(lambda x: seen.append(backend.is_tracing()) or x.sum())(np.ones(2))
+    assert seen == [False, True, True, True]

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxvision.files import cache_folder
+from jaxvision.files import TRACED, cache_folder
 from jaxvision.reports.text import printable
 
 # XLA's CPU back end allocates its scratch memory anew for every step, and faulting it in page by page costs a quarter
@@ -32,7 +32,7 @@ class _Notice(logging.Formatter):
 
 
 def set_up_process() -> None:
-    """Shows notices on standard error and keeps compiled programs between runs. Call it before JAX starts."""
+    """Shows notices on standard error and keeps programs between runs. Call it before JAX starts."""
     log = logging.getLogger("jaxvision")
     handler = logging.StreamHandler()
     handler.setFormatter(_Notice())
@@ -42,6 +42,7 @@ def set_up_process() -> None:
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a notebook may hold a model on the same card
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    os.environ.setdefault(TRACED, str(cache_folder("traced")))
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder("compiled"))
         warnings.showwarning = partial(_heal_cache, cache_folder("compiled"), warnings.showwarning)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxvision import backend
 from jaxvision.backend import compile_aside, explain_memory, inference_batch_size
-from jaxvision.classifier import Classifier, class_logits, forward_function
+from jaxvision.classifier import Classifier, class_logits, forward_function, identity
 from jaxvision.data.batches import evaluation_batches
 from jaxvision.data.cache import Rows
 from jaxvision.data.dataset import Dataset, Split, read_membership
@@ -22,6 +22,7 @@ from jaxvision.data.sources import Data, open_dataset
 from jaxvision.errors import InputError, not_finite
 from jaxvision.models.stages import Variables
 from jaxvision.reports.progress import Progress
+from jaxvision.traces import kept
 from jaxvision.training.devices import Devices, leads
 from jaxvision.training.scores import Scores
 from jaxvision.training.subsets import announce, first
@@ -87,7 +88,8 @@ def lower_sweep(
 ) -> jax.stages.Lowered:
     """A sweep's program, for batches of images of this shape and dtype."""
     batch = devices.like(shape, dtype, devices.split), devices.like(shape[:1], np.int32, devices.split)
-    return backend.jit(function, out_shardings=devices.replicated).lower(variables, *batch)
+    program = backend.jit(function, single_rows=shape[0] == devices.count, out_shardings=devices.replicated)
+    return program.lower(variables, *batch)
 
 
 def outputs(forward: Forward) -> Callable[[Variables, Array, Array], Array]:
@@ -173,7 +175,8 @@ def over_split(
 ) -> PyTree:
     """Each image's results from the `step` that is made of one of the model's methods."""
     preprocess, devices = classifier.require_preprocess(), Devices(jax.local_devices())
-    function = step(forward_function(classifier.model, method, preprocess, flip, classifier.dtype))
+    forward = forward_function(classifier.model, method, preprocess, flip, classifier.dtype)
+    function = step(kept(forward, identity(classifier.model, preprocess), "predict", method, flip, classifier.dtype))
     with explain_memory("Close other programs, or use a device with more."):
         variables, images = devices.put(classifier.variables), split.images(preprocess)
         return sweep_once(function, devices, variables, images, split.labels, preprocess.size)

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 
 from jaxvision.backend import fits_on_device
-from jaxvision.classifier import forward_function
+from jaxvision.classifier import forward_function, identity
 from jaxvision.data.augment import canvas
 from jaxvision.data.batches import stream_batches
 from jaxvision.data.cache import Rows
 from jaxvision.data.settings import Augment
 from jaxvision.models.stages import Variables, stage_shapes
+from jaxvision.traces import kept
 from jaxvision.training.devices import Devices
 from jaxvision.training.evaluation import Sweep, outputs
 from jaxvision.training.freezing import up_to
@@ -69,6 +70,7 @@ def with_features(inputs: Inputs, plan: Plan, devices: Devices, variables: Varia
     for preprocess in dict.fromkeys(kinds.values()):
         images = {name: rows for name, rows in inputs.splits.items() if kinds[name] == preprocess}
         front = up_to(plan.model, inputs.cut, forward_function(plan.model, "__call__", preprocess))
+        front = kept(front, identity(plan.model, preprocess), "up to", inputs.cut)
         counts, row = map(len, images.values()), next(iter(images.values())).shape[1:]
         sweep = Sweep(outputs(front), devices, variables, counts, row, np.uint8, preprocess.size)
         features |= {name: sweep(variables, rows, plan.data.split(name).labels) for name, rows in images.items()}

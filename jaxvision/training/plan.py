@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import ArrayLike, Float
 
-from jaxvision.classifier import Classifier
+from jaxvision.classifier import Classifier, identity
 from jaxvision.convert.families import CONVERTERS
 from jaxvision.data.augment import canvas
 from jaxvision.data.batches import steps_per_epoch
@@ -104,6 +104,14 @@ class Plan:
             return None if self.config.class_weights == "equal" else np.array(self.config.class_weights)
         counts = np.bincount(self.data.split("train").labels, minlength=len(self.data.class_names))
         return np.where(counts, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 0)
+
+    @cached_property
+    def identity(self) -> Any:
+        """All that the run's programs depend on, for `traces.kept`. The seed and the images are their arguments."""
+        model, weights = identity(self.model, self.preprocess), self.class_weights
+        settings = self.config.to_json() | {"seed": None, "data": None, "transport": self.transport.to_json()}
+        sizes = self.steps, self.epoch_steps, len(self.data.class_names)
+        return model and (model, settings, sizes, None if weights is None else weights.tolist())
 
     def best_epoch(self, journal: Journal) -> int:
         return journal.best_epoch(self.config.best_by, len(self.data.splits.get("val", ())))

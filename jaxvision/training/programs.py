@@ -13,13 +13,15 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxvision import backend
-from jaxvision.classifier import forward_function
+from jaxvision.classifier import forward_function, identity
 from jaxvision.data.augment import make_transform
 from jaxvision.data.batches import take_batch
 from jaxvision.errors import InputError
+from jaxvision.layers import init
 from jaxvision.models.modes import mode
 from jaxvision.models.network import Network
 from jaxvision.models.stages import Variables
+from jaxvision.traces import kept
 from jaxvision.training.devices import Devices
 from jaxvision.training.evaluation import Sweep, judge
 from jaxvision.training.freezing import After
@@ -61,6 +63,7 @@ def compile_programs(
             if inputs.cut
             else forward_function(plan.model, "__call__", plan.preprocess)
         )
+        forward = kept(forward, identity(plan.model, plan.preprocess), "after", inputs.cut)
         counts = [len(inputs.splits[name]) for name in others]
         score = Sweep(
             judge(forward), devices, state.variables, counts, *inputs.row(plan, others[0]), plan.preprocess.size
@@ -72,9 +75,12 @@ def first_state(plan: Plan, variables: Variables | None, seed: Array) -> TrainSt
     """From these weights, or else from random ones. The seed is an argument, so that all seeds share one program."""
     preprocess, model, classes = plan.preprocess, plan.model, len(plan.data.class_names)
     blank = jnp.zeros((1, preprocess.size, preprocess.size, preprocess.channels))
+
+    def draw(seed: Array, blank: Array) -> Variables:
+        return model.init(init.key(seed), blank, **mode(model, train=False))
+
     if variables is None:
-        key = jax.random.key(seed, impl="philox4x32")  # it compiles three times faster than the default
-        variables = model.init(key, blank, **mode(model, train=False))
+        variables = kept(draw, identity(model, None), "draw")(seed, blank)
     if not isinstance(model, Network):
         shape = jnp.shape(jax.eval_shape(forward_function(model, "__call__", None), variables, blank))
         if shape != (1, classes):
@@ -94,7 +100,7 @@ def lower_steps(plan: Plan, inputs: Inputs, devices: Devices, state: PyTree) -> 
     """The training program, for a state of these shapes. Nothing is placed on a device."""
     batch_size = plan.config.batch_size
 
-    def take_steps(carry: Carry, data: Any, seed: Array, total: Array, count: Array | None) -> Carry:
+    def leaves_after(carry: Carry, data: Any, seed: Array, total: Array, count: Array | None) -> list[Array]:
         step = _make_step(plan, inputs.cut, plan.optimizer(total))
 
         def one(_: Any, carry: Carry) -> Carry:
@@ -105,13 +111,19 @@ def lower_steps(plan: Plan, inputs: Inputs, devices: Devices, state: PyTree) -> 
             return new, trace.at[state.step % TRACE].set(row)
 
         # The count is an argument, so a short last stretch needs no program of its own.
-        return one(0, carry) if count is None else jax.lax.fori_loop(0, count, one, carry)
+        return jax.tree.leaves(one(0, carry) if count is None else jax.lax.fori_loop(0, count, one, carry))
+
+    def take_steps(carry: Carry, *others: Any) -> Carry:
+        leaves = kept(leaves_after, plan.identity, "steps", inputs.cut, inputs.streams)(carry, *others)
+        return jax.tree.unflatten(jax.tree.structure(carry), leaves)
 
     row, dtype = inputs.row(plan, "train")
     count, sharding = (batch_size, devices.split) if inputs.streams else (len(inputs.splits["train"]), None)
     data = devices.like((count, *row), dtype, sharding), devices.like((count,), np.int32, sharding)
     carry, seed = (state, devices.like((TRACE, 3), np.float32)), devices.like((), np.uint32)
-    program = backend.jit(take_steps, donate_argnums=0, out_shardings=devices.replicated)
+    program = backend.jit(
+        take_steps, single_rows=not _is_lowered(plan), donate_argnums=0, out_shardings=devices.replicated
+    )
     return program.lower(
         carry, data, seed, devices.like((), np.float32), np.int32(1) if _loops(plan, inputs, state) else None
     )
@@ -135,6 +147,9 @@ def _as_trained(plan: Plan) -> Any:
     return model.clone(**running, fast=config.options.get("fast", True))
 
 
+def _is_lowered(plan: Plan) -> bool:
+    return isinstance(plan.model, Network) and _as_trained(plan).fast
+
+
 def _loops(plan: Plan, inputs: Inputs, state: PyTree) -> bool:
-    lowered = isinstance(plan.model, Network) and _as_trained(plan).fast
-    return not inputs.streams and backend.loops_on_device(state.size, lowered)
+    return not inputs.streams and backend.loops_on_device(state.size, _is_lowered(plan))

@@ -30,8 +30,8 @@ def _transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
 
 def a_b(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
     """`a @ b`."""
-    if platform() == "cpu" and a.shape[:-1] == (1,) and a.dtype.itemsize > 2:
-        return (a.T * b).sum(0, keepdims=True)  # XLA's product of a single row is up to twenty times slower
+    if platform() == "cpu" and a.shape[:-1] == (1,):  # XLA's product of a single row is up to twenty times slower
+        return (a.T.astype(wide(a.dtype)) * b.astype(wide(a.dtype))).sum(0, keepdims=True)
     return _dot(a, b, -1, -2)
 
 
