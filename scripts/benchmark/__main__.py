@@ -62,6 +62,7 @@ def main(
         out: the results' path, without a suffix.
     """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or a job might compile its libraries' source at every start
     machine = json.loads(subprocess.check_output([sys.executable, "-m", "scripts.benchmark.jax_side"]))
     cases = [*steps.cases(machine, models, batch, image_size=image_size, own_loop=own_loop)]
     cases = [case for case in cases if case.work in work and case.dtype in dtypes]

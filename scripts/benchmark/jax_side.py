@@ -11,6 +11,7 @@ import optax
 
 import jaxvision as jv
 from jaxvision.backend import jit, loops_on_device, return_freed_memory, training_dtype
+from jaxvision.layers import init
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
 from scripts.benchmark.worker import Case, Side
@@ -23,16 +24,19 @@ def prepare(case: Case, mode: str) -> Side:
     random = np.random.default_rng(0)
     images = jnp.asarray(random.standard_normal(blank_images(model, case.batch).shape, np.float32))
     labels = jnp.asarray(random.integers(10, size=case.batch, dtype=np.int32))
-    key, optimizer = jax.random.key(0, impl="philox4x32"), optax.adam(1e-5)
+    optimizer = optax.adam(1e-5)
+
+    def draw() -> Any:
+        return model.init(init.key(0), images[:1])
 
     def device_bytes() -> int:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
     if case.work == "infer":
-        classifier = jv.Classifier(model, weights or jit(model.init)(key, images[:1]))
+        classifier = jv.Classifier(model, weights or jit(draw)())
         return Side(lambda: classifier(images), jax.block_until_ready, device_bytes, fresh_memory=True)
 
-    create = jit(lambda given: jv.TrainState.create(given or model.init(key, images[:1]), optimizer, jax.random.key(0)))
+    create = jit(lambda given: jv.TrainState.create(given or draw(), optimizer, jax.random.key(0)))
     state = create(weights)
     step: Any = jv.make_train_step(model, optimizer)
     count = sum(x.size for x in jax.tree.leaves(state.params))
@@ -41,7 +45,11 @@ def prepare(case: Case, mode: str) -> Side:
         one = step
         step = jax.jit(lambda state, x, y: jax.lax.scan(lambda s, batch: one(s, *batch), state, (x, y)))
         images, labels = jnp.stack([images] * steps), jnp.stack([labels] * steps)
-    step = (step if case.own_loop else jit(step, donate_argnums=0)).lower(state, images, labels).compile()
+    step = (
+        (step if case.own_loop else jit(step, single_rows=False, donate_argnums=0))
+        .lower(state, images, labels)
+        .compile()
+    )
     return_freed_memory()
 
     def run() -> Any:

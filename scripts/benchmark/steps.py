@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -48,9 +49,7 @@ def measure(case: Case, peers: tuple[str, ...], rounds: int, seconds: float, mat
     """The sides prepare one after another: each times kernels to choose among them, and needs the device to itself."""
     with ExitStack() as stack:
         if case.model not in MODELS:
-            case = replace(case, port=stack.enter_context(tempfile.TemporaryDirectory()))
-            with ProcessPoolExecutor(1) as process:  # whose memory counts for neither side
-                process.submit(_save_port, case).result()
+            case = replace(case, port=_port(case.model, case.image_size).name)
         workers = {mode: stack.enter_context(_start(case, mode)) for mode in modes(case, peers)}
         for worker in workers.values():
             _reply(worker)  # its imports are done
@@ -61,6 +60,14 @@ def measure(case: Case, peers: tuple[str, ...], rounds: int, seconds: float, mat
                 sides[mode].setdefault("rates", []).append(reply["images_per_second"])
                 sides[mode]["peak_bytes"] = reply["peak_bytes"]
     return _row(case, sides, matrix_rate)
+
+
+@cache
+def _port(model: str, image_size: int | None) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    with ProcessPoolExecutor(1) as process:  # whose memory counts for neither side
+        process.submit(_save_port, Case("train", model, 1, "float32", "cpu", image_size, port=folder.name)).result()
+    return folder
 
 
 def _save_port(case: Case) -> None:
@@ -115,12 +122,13 @@ HEADER = [
     "Over ONNX Runtime",
     "Share of matrix rate",
     "Peak MB, ours / PyTorch",
-    "First step s, ours / PyTorch",
+    "First step s, ours / eager / compiled",
 ]
 
 
 def cells(row: Row) -> list[str]:
     ours, theirs = row["sides"][row["ours"]], row["sides"][row["theirs"]]
+    eager, compiled = (row["sides"].get(mode) for mode in ("channels-last", "compile"))
 
     def figure(rate: float) -> str:
         return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
@@ -136,5 +144,5 @@ def cells(row: Row) -> list[str]:
         f"{row['over_onnxruntime']:.2f}" if row["over_onnxruntime"] else "",
         f"{row['share_of_matrix_rate']:.0%}",
         f"{ours['peak_bytes'] / 1e6:,.0f} / {theirs['peak_bytes'] / 1e6:,.0f}",
-        f"{ours['first_step_seconds']:.0f} / {theirs['first_step_seconds']:.0f}",
+        " / ".join(f"{side['first_step_seconds']:.0f}" if side else "-" for side in (ours, eager, compiled)),
     ]
