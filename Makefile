@@ -20,9 +20,9 @@ quickstart: $(VENV)/has-base
 test: $(VENV)/has-dev
 	$(PYTEST)
 
-# Tests that start many processes, download from the Hugging Face hub, or read $JAXVISION_TEST_DATA.
+# Tests that take long, start many processes, download from the Hugging Face hub, or read $JAXVISION_TEST_DATA.
 test-more: $(VENV)/has-dev
-	$(PYTEST) -m "(slow or hub or real_data) and not thorough"
+	$(PYTEST) -m "(slow or lengthy or hub or real_data) and not thorough"
 
 # Also every further member and case that tests/tiers.py lists.
 test-all: $(VENV)/has-dev

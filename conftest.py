@@ -20,8 +20,9 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if tiers.is_thorough(item.name):
-            item.add_marker("thorough")
+        for marker, tier in {"thorough": tiers.THOROUGH, "lengthy": tiers.LENGTHY}.items():
+            if tiers.is_among(tier, item.name):
+                item.add_marker(marker)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Which tests `make test` leaves to `make test-all`, and which compile without optimising."""
+"""Which tests `make test` leaves to `make test-more` or `make test-all`, and which compile without optimising."""
 
 import re
 
@@ -49,10 +49,40 @@ THOROUGH = {
     "test_interruptions_change_nothing": "plateau",
     "test_a_model_tuned_on_small_images_answers_alike_in_timm": "",
 }
+# Tests of ten seconds or so, which `make test-more` runs.
+LENGTHY = {
+    "test_with_no_flags_lenet_learns_the_digits": "",
+    "test_four_devices_match_one_and_resume_on_one": "",
+    "test_signals_save_and_a_second_run_is_kept_out": "",
+    "test_a_full_disk_loses_nothing": "",
+    "test_the_classic_workflows": "",
+    "test_the_backbone": "",
+    "test_the_ported_backbone": "",
+    "test_nnx": "",
+    "test_the_models_page": "",
+    "test_the_photographs_page": "",
+    "test_without_a_card_it_fails": "",
+    "test_small_grey_images_keep_lenet": "",
+    "test_steps_that_harm_a_fitted_head_are_not_kept": "",
+    "test_a_checkpoint_resumes_without_the_source_and_a_run_never_replaces_its_source": "",
+    "test_a_classifier_is_trained_from_its_weights_and_stays_usable": "",
+    "test_a_damaged_checkpoint_is_never_used": "",
+    "test_a_run_gives_the_same_weights_from_python_and_from_new_or_kept_traces": "",
+    "test_a_head_of_several_layers_makes_way_for_a_new_one": "",
+    "test_a_port_is_summarised_explained_exported_and_compared": "",
+    "test_the_check_holds_where_the_caller_records_no_gradients": "inference_mode",
+    "test_any_timm_architecture_is_ported_and_goes_back": "",
+    "test_a_transformers_backbone_is_ported_under_a_new_head": "",
+    "test_a_live_torchvision_module_becomes_the_hand_written_model": "small_efficientnet",
+    "test_a_cut_download_and_a_wrong_checksum_leave_nothing_in_the_way": "",
+    "test_within_twice_autocast": "v3_small",
+    "test_planted_fault": "wrong_momentum",
+    "test_a_large_model_leaves_the_steps_to_a_narrow_member": "",
+}
 # These run as users run them: they judge the compiled code itself, or compare it with another process's.
 OPTIMISED = r"test_full_size\.py|test_lowerings\.py|test_processes\.py|test_format_1\.py|test_resume\.py|test_gpu\.py"
 
 
-def is_thorough(name):
+def is_among(tier, name):
     function = name.partition("[")[0]
-    return function in THOROUGH and bool(re.search(THOROUGH[function], name.removeprefix(function)))
+    return function in tier and bool(re.search(tier[function], name.removeprefix(function)))
