@@ -193,14 +193,14 @@ def inference_batch_size(count: int, side: int) -> int:
 def in_chunks(function: Callable[..., Any], side: int) -> Callable[..., Any]:
     """`function(variables, *batch)`, which treats each example by itself, taking a few at a time on a CPU.
 
-    Activations then stay in the cache, and little scratch memory is mapped. That does not pay if a huge kernel must
-    stream from memory for every chunk. `side` is that of the model's input.
+    Activations then stay in the cache, and little scratch memory is mapped. Chunks are larger if a huge kernel must
+    stream from memory for each. `side` is that of the model's input.
     """
 
     def chunked(variables: Any, *batch: Array) -> Any:
-        count, most = len(batch[0]), max(4 * 224**2 // side**2, 1)
         is_huge = any(jnp.size(leaf) > 1 << 23 for leaf in jax.tree.leaves(variables))
-        if count < 2 * most or is_huge or platform() != "cpu" or jax.device_count("cpu") > 1:
+        count, most = len(batch[0]), max((16 if is_huge else 4) * 224**2 // side**2, 1)
+        if count < 2 * most or platform() != "cpu" or jax.device_count("cpu") > 1:
             return function(variables, *batch)
         size = min(range(most, (most - 1) // 2, -1), key=lambda size: -count % size)
         padded = (jnp.pad(x, [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)) for x in batch)
