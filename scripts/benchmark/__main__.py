@@ -30,7 +30,7 @@ def main(
     peers: tuple[Peer, ...] = get_args(Peer),
     own_loop: bool = False,
     rounds: int = 3,
-    seconds: float = 0.3,
+    seconds: float = 1.0,
     only_jobs: tuple[str, ...] = tuple(jobs.JOBS),
     subsets: bool = True,
     compiled: bool = False,

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxvision as jv
-from jaxvision.backend import jit, loops_on_device, return_freed_memory, training_dtype
+from jaxvision.backend import compile_aside, jit, loops_on_device, return_freed_memory, training_dtype
 from jaxvision.layers import init
 from jaxvision.models.stages import blank_images
 from jaxvision.summary import forward_flops
@@ -37,7 +37,8 @@ def prepare(case: Case, mode: str) -> Side:
         return Side(lambda: classifier(images), jax.block_until_ready, device_bytes, fresh_memory=True)
 
     create = jit(lambda given: jv.TrainState.create(given or draw(), optimizer, jax.random.key(0)))
-    state = create(weights)
+    traced = create.trace(weights)
+    state, creating = traced.out_info, compile_aside(traced.lower())  # beside the step, as the command does
     step: Any = jv.make_train_step(model, optimizer)
     count = sum(x.size for x in jax.tree.leaves(state.params))
     steps = (25 if count < 1e6 else 3) if loops_on_device(count, model.fast) and not case.own_loop else 1
@@ -50,6 +51,7 @@ def prepare(case: Case, mode: str) -> Side:
         .lower(state, images, labels)
         .compile()
     )
+    state = creating.result()(weights)
     return_freed_memory()
 
     def run() -> Any:

@@ -65,8 +65,10 @@ def serve(case: Case, mode: str) -> None:
     seconds_per_call(1)
     first = time.perf_counter() - start
     pace = seconds_per_call(1)
+    first -= pace * (1 - 1 / side.steps)  # the later steps of the first call
     print(json.dumps({"first_step_seconds": first, **library.facts(case)}), file=replies)
     for line in sys.stdin:
+        time.sleep(0.1)  # ONNX Runtime's threads spin for 50 ms after its turn
         if pace < float(line) or side.fresh_memory:  # refills the caches, which a long step outgrows anyway
             pace = seconds_per_call(1)
         pace = seconds_per_call(max(1, round(float(line) / pace)))
