@@ -41,7 +41,7 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # cuBLAS was as fast on an H100, and needs no search among generated kernels.
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
-# Leaves matrix products to Eigen, whose kernels are the quicker ones on x86 chips without AVX-512.
+# Products are not in this list, which leaves them to Eigen.
 EIGEN_PRODUCTS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 }
@@ -122,14 +122,18 @@ def row_major(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
     return x if platform() == "cpu" else _in_order(x)
 
 
+def prefers_eigen() -> bool:
+    """Whether the device is an x86 chip without AVX-512, where Eigen's matrix kernels beat XLA's default ones."""
+    return platform() == "cpu" and "X86_V4" in np.show_config(mode="dicts")["SIMD Extensions"].get("not found", ())
+
+
 def jit(function: Callable[..., Any], *, single_rows: bool = True, **settings: Any) -> Any:
     """`jax.jit` with tuned compiler options. JAX takes those only for an outermost program.
 
     `single_rows` says that it may ask XLA to multiply one row by a matrix, which is slow beside Eigen. Our own
     lowerings never do.
     """
-    narrow = "X86_V4" in np.show_config(mode="dicts")["SIMD Extensions"].get("not found", ())
-    products = EIGEN_PRODUCTS if narrow and not single_rows and platform() == "cpu" else {}
+    products = EIGEN_PRODUCTS if prefers_eigen() and not single_rows else {}
     return jax.jit(function, compiler_options=compiler_options(**products), **settings)
 
 

@@ -54,8 +54,10 @@ def errors(fast, plain, *args):
     return [abs(a - b).max() / (abs(b).max() or 1) for a, b in zip(ours, theirs, strict=True)]
 
 
-def test_a_tall_product_takes_its_gradient_in_blocks():
-    args = normal(16_384, 3), normal(3, 5), None
+@pytest.mark.parametrize(("eigen", "rows"), [(False, 16_384), (True, 16_386), (True, 16_385)])
+def test_a_tall_product_takes_its_gradient_in_blocks(eigen, rows, monkeypatch):
+    monkeypatch.setattr("jaxvision.layers.lowerings.matmul.prefers_eigen", lambda: eigen)
+    args = normal(rows, 3), normal(3, 5), None
     assert max(errors(partial(project, fast=True), partial(project, fast=False), *args)) < 1e-12
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal
 from jaxtyping import Array, Float
 
-from jaxvision.backend import PRECISION, fence, platform, row_major, wide
+from jaxvision.backend import PRECISION, fence, platform, prefers_eigen, row_major, wide
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
@@ -51,9 +51,11 @@ def at_b(a: Float[Array, "*batch k m"], b: Float[Array, "*batch k n"]) -> Float[
     if a.ndim == 2 and len(a) <= 8:  # a few outer products fuse into the optimiser, and are never stored
         a, b = a.astype(wide(a.dtype)), b.astype(wide(b.dtype))
         return sum((jnp.outer(a[i], b[i]) for i in range(1, len(a))), jnp.outer(a[0], b[0]))
-    rows = next((n for n in range(1024, 255, -1) if len(a) % n == 0), None)
-    if a.ndim == 2 and a.dtype.itemsize > 2 and rows and len(a) >= 16_000 and a.shape[1] * b.shape[1] <= 65_536:
-        # XLA shares out a product by its result, which here is small. Blocks of rows also stay in the cache.
+    is_long = a.ndim == 2 and a.dtype.itemsize > 2 and len(a) >= 16_000 and a.shape[1] * b.shape[1] <= 65_536
+    heights = [len(a) // 2] if prefers_eigen() else range(1024, 255, -1)
+    if is_long and (rows := next((n for n in heights if len(a) % n == 0), None)):
+        # XLA shares out a product by its result, which here is small. Blocks of rows also stay in the cache. Eigen
+        # does both by itself, and is slow at many small products.
         return fence(at_b(*(x.reshape(-1, rows, x.shape[1]) for x in (a, b)))).sum(0)
     if a.ndim > 2 or (a.dtype.itemsize > 2 and a.shape[1] * b.shape[1] <= 10_000 and len(a) > 4096):
         # Neither many small products nor one thin one repays a transpose.
