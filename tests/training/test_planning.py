@@ -160,6 +160,14 @@ def test_a_card_keeps_names_as_text_and_never_replaces_the_users(fit, blobs, tmp
     assert card.read_text() == "mine"
 
 
+def test_no_failure_to_find_a_licence_stops_a_run(monkeypatch):
+    def broken(*_):
+        raise OverflowError("from deep inside a network library")
+
+    monkeypatch.setattr(hub, "_download", broken)
+    assert hub.licence_of("hf:owner/name") is None
+
+
 def test_a_licence_is_read_from_the_weights_card(tmp_path):
     assert hub.licence_of(str(tmp_path)) is None
     (tmp_path / "README.md").write_text("---\ntags: []\nlicense: cc-by-nc-4.0\n---\n")

@@ -51,7 +51,7 @@ def prefetch(name: str) -> None:
 
 def licence_of(name: str) -> str | None:
     """What the card of a repository, or of a folder, states."""
-    with suppress(InputError, OSError):
+    with suppress(Exception):  # it is asked at the end of a run, which no failure of the network may cost
         if card := (in_folder(expanded(name)) if expanded(name).exists() else on_hub(name))("README.md"):
             found = re.search(r"^license: *([\w.+-]{1,60}) *$", card.read_text("utf-8", "replace"), re.MULTILINE)
             return found[1] if found else None
@@ -68,7 +68,7 @@ def _download(repository: str, filename: str, revision: str | None) -> Path | No
             return None  # the cache remembers that this commit has no such file
         if cached is None:  # with no network this fails at once, where the download would retry for half a minute
             with suppress(OSError, httpx.ReadTimeout):
-                get_hf_file_metadata(hf_hub_url(repository, filename, revision=revision))
+                get_hf_file_metadata(hf_hub_url(repository, filename, revision=revision), timeout=10)
         return Path(hf_hub_download(repository, filename, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
