@@ -2,13 +2,11 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,14 +82,8 @@ def measure(
 def _timed(arguments: list[Any], **environment: str) -> dict[str, Any]:
     command, start = [sys.executable, "-m", *map(str, arguments)], time.perf_counter()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as notices:
-        process = subprocess.Popen(
-            command, env=os.environ | environment, stdout=output, stderr=notices, process_group=0
-        )
-        try:
-            _, process.returncode, usage = os.wait4(process.pid, 0)
-        finally:
-            with suppress(ProcessLookupError):  # a `DataLoader`'s workers outlive its script
-                os.killpg(process.pid, signal.SIGKILL)
+        process = subprocess.Popen(command, env=os.environ | environment, stdout=output, stderr=notices)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
         result = {"seconds": time.perf_counter() - start, "peak_bytes": usage.ru_maxrss << 10}
         output.seek(0)
         notices.seek(0)

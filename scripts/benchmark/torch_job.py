@@ -8,6 +8,7 @@ run's precision. On a GPU, all but "loader" replay their step as a CUDA graph. N
 """
 
 import json
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -135,4 +136,6 @@ def graphed_step(step: Callable[[Tensor, Tensor], None], *inputs: Tensor) -> Cal
 
 if __name__ == "__main__":
     print(main(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]), flush=True)
+    for worker in multiprocessing.active_children():  # a `DataLoader`'s, which would outlive this process
+        worker.kill()
     os._exit(0)  # skips the interpreter's slow teardown
