@@ -41,7 +41,7 @@ def kept(function: Callable[..., Any], identity: Any, *details: Any) -> Callable
         flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
         trace = partial(export.export(flat, platforms=["cpu"], disabled_checks=_OWN_CALLS), *leaves)
         if not (folder := os.environ.get(TRACED)):
-            return trace().call(*leaves)
+            return export.deserialize(trace().serialize()).call(*leaves)
         key = [_surroundings(), jax.config.values, identity, details, tree, [jax.typeof(x) for x in leaves]]
         path = Path(folder, _digest(json.dumps(key, default=str).encode()).hex())
         if (program := _read(path)) is None:
