@@ -191,6 +191,12 @@ def test_every_file_comes_from_one_commit_and_only_once(hub, folder):
     assert hub.requests == ["/someone/net/resolve/main/config.json"]
 
 
+def test_a_timeout_of_years_does_not_overflow(hub, folder, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    publish(hub, folder)
+    assert jv.load("someone/net").class_names == list("abcde")
+
+
 def test_an_unknown_repository_is_named(hub):
     with pytest.raises(jv.InputError, match=r"someone/else: .* no repository of this name"):
         jv.load("someone/else")

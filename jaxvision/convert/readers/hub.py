@@ -59,9 +59,18 @@ def licence_of(name: str) -> str | None:
 
 
 def _download(repository: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import (
+        constants,
+        errors,
+        get_hf_file_metadata,
+        hf_hub_download,
+        hf_hub_url,
+        try_to_load_from_cache,
+    )
     from huggingface_hub.utils import httpx
 
+    # People set this to years to mean "no limit", which overflows in the HTTP library. No argument overrides it.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     try:
         cached = try_to_load_from_cache(repository, filename, revision=revision)
         if re.fullmatch("[0-9a-f]{40}", revision or "") and not isinstance(cached, str | None):
